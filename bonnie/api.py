@@ -179,7 +179,6 @@ class RunApi:
             admitted.run_id,
             admitted.input_id,
             abandoned=caller.abandoned,
-            has_just_begun=admitted.outcome == "started",
         )
         if admitted.outcome == "control" and run.state == "cancelled" and run.error:
             raise Conflict(run.error)  # a reset overtook it

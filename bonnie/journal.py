@@ -7,12 +7,11 @@ import sqlite3
 import threading
 import time
 import weakref
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any
 
 from sqlite_utils import Database
 
@@ -25,7 +24,6 @@ BUSY_SECONDS = 5  # how long a lock held by a foreign program is waited out
 GROUP_SECONDS = 0.02  # how long a group takes new members before it commits
 URGENT_SHARE = 4  # urgent writers take all turns but one in this many, so that turns still end
 READERS = 8
-RECENT = 64
 
 # The other errors of sqlite3 are mistakes in a statement, not faults of the file.
 _FAULTS = (sqlite3.OperationalError, sqlite3.DatabaseError)
@@ -56,10 +54,6 @@ class Journal:
         self._mutex = threading.Lock()
         self._opening = threading.Lock()
         self._opened = False
-        self.recent: OrderedDict[str, Any] = OrderedDict()  # spares a waiter or a new turn a read
-        # Rows as the writer last saved them. Emptied by a rollback, and once another connection has written.
-        self.known: dict[str, Any] = {}
-        self._writer_saw: tuple[Database, int] | None = None
         self._writing = False
         self._waiting: deque[threading.Lock] = deque()
         self._urgent: deque[threading.Lock] = deque()
@@ -149,14 +143,13 @@ class Journal:
             group = self._group or self._begin()
             db = self._writer
             assert db is not None
-            tx = Transaction(db, self.known)
+            tx = Transaction(db)
             if joining:
                 db.execute("SAVEPOINT member")
             try:
                 yield tx
                 tx.flush()
             except BaseException as error:
-                self.known.clear()
                 if joining and db.conn.in_transaction and type(error) not in _FAULTS:
                     db.execute("ROLLBACK TO member")
                 else:
@@ -174,17 +167,8 @@ class Journal:
                     pass
         if group.error is not None:
             raise JournalUnavailable(f"The journal cannot be written: {group.error}.")
-        if tx.kept:
-            with self._mutex:
-                self.recent |= tx.kept
-                while len(self.recent) > RECENT:
-                    self.recent.popitem(last=False)
         for topic, value in tx.rings:
             self.on_ring(topic, value)
-
-    def take_recent(self, key: str) -> Any:
-        with self._mutex:
-            return self.recent.pop(key, None)
 
     def backup(self, target: Path) -> None:
         """Write a consistent copy while others go on writing."""
@@ -285,11 +269,7 @@ class Journal:
         try:
             db = self._writer = self._writer or self._connect()
             db.conn.execute("BEGIN IMMEDIATE")
-            seen = db, db.conn.execute("PRAGMA data_version").fetchall()[0][0]
-            if seen != self._writer_saw:
-                self.known.clear()
-                self._check_version(db)
-                self._writer_saw = seen
+            self._check_version(db)
         except BaseException as error:
             self._end(group, error)
             raise
@@ -302,7 +282,6 @@ class Journal:
 
     def _end(self, group: _Group, error: BaseException | None) -> None:
         if error is not None and self._writer is not None:
-            self.known.clear()
             with suppress(sqlite3.Error):
                 self._writer.conn.rollback()
             if type(error) in _FAULTS:

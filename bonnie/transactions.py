@@ -6,25 +6,33 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
-from pydantic_core import from_json, to_json
+from pydantic_core import to_jsonable_python
 from sqlite_utils import Database
 
 from bonnie.values import Json
 
+_encoder = json.JSONEncoder(
+    ensure_ascii=False,
+    allow_nan=False,
+    separators=(",", ":"),
+    default=lambda value: to_jsonable_python(value, fallback=str),
+)
+
 
 def dumps(value: Any) -> str:
-    """JSON for a column. pydantic's codec is the quicker, but refuses lone surrogates and deep nesting."""
+    """Strict JSON that any database can store as text. Infinity and NaN become null."""
     try:
-        return to_json(value, fallback=str).decode()
+        text = _encoder.encode(value)
     except ValueError:
-        return json.dumps(value, default=str)
+        lenient = json.dumps(value, default=_encoder.default)
+        text = _encoder.encode(json.loads(lenient, parse_constant=lambda name: None))
+    # UTF-8 cannot hold a lone surrogate, and Python's escape for one is also JSON's.
+    return text.encode(errors="backslashreplace").decode()
 
 
 def loads(text: str) -> Any:
-    try:
-        return from_json(text)
-    except ValueError:
-        return json.loads(text)
+    """Also reads the Infinity and NaN that older journals may hold."""
+    return json.loads(text)
 
 
 class Record(NamedTuple):
@@ -86,53 +94,38 @@ class Reader:
 
     def fact(self, name: str) -> Any:
         row = self.one("SELECT value FROM facts WHERE name = ?", (name,))
-        return json.loads(row[0]) if row else None
+        return loads(row[0]) if row else None
 
 
 class Transaction(Reader):
     """Changes that are saved together or not at all. No network call or user's code runs in one."""
 
-    def __init__(self, db: Database, known: dict[str, Any]) -> None:
+    def __init__(self, db: Database) -> None:
         super().__init__(db)
         self.now = time.time()
-        self.known = known  # `Journal.known`
         self.rows: dict[str, Row] = {}  # loaded once, changed in memory, saved by `flush`
         self.rings: dict[tuple[str, str], None] = {}
-        self.kept: dict[str, Any] = {}  # joins `Journal.recent` once this is committed
-        self.written: list[tuple[Any, ...]] = []  # the rows added to `records`
-        self._appended: list[tuple[str, Record]] = []
 
     def append(self, run_id: str, record: Record) -> None:
-        self._appended.append((run_id, record))
+        self.execute(
+            "INSERT INTO records (run_id, seq, type, turn_id, time, data) VALUES (?, ?, ?, ?, ?, ?)",
+            (run_id, *record[:4], dumps(record.data)),
+        )
 
     def ring(self, topic: str, value: str = "") -> None:
         """Tell the topic's listeners, in every process, once this is committed."""
         self.rings[topic, value] = None
 
     def set_fact(self, name: str, value: Any) -> None:
-        self.execute("INSERT OR REPLACE INTO facts VALUES (?, ?)", (name, dumps(value)))
-
-    def records(self, run_id: str, after: int = 0, until: int = 2**62) -> list[Record]:
-        unsaved = [record for owner, record in self._appended if owner == run_id]
-        saved = [] if unsaved and unsaved[0].seq <= after + 1 else super().records(run_id, after, until)
-        return saved + [record for record in unsaved if after < record.seq <= until]
-
-    def last_seq(self, run_id: str, record_type: str) -> int:
-        self.flush()
-        return super().last_seq(run_id, record_type)
+        self.execute(
+            "INSERT INTO facts VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET value = excluded.value",
+            (name, dumps(value)),
+        )
 
     def erase_records(self, run_id: str) -> None:
-        self.flush()
         self.execute("DELETE FROM records WHERE run_id = ?", (run_id,))
 
     def flush(self) -> None:
-        """Write what is held in memory. Needed before SQL that must see it."""
+        """Save the changed run rows. Needed before a query that must see them."""
         for row in self.rows.values():
             row.save(self)
-        while self._appended:
-            # One statement for many rows: each one gives up the interpreter lock and queues for it.
-            batch, self._appended = self._appended[:100], self._appended[100:]
-            rows = [(run_id, *record[:4], dumps(record.data)) for run_id, record in batch]
-            places = ",".join(["(?,?,?,?,?,?)"] * len(rows))
-            self.execute(f"INSERT INTO records VALUES {places}", sum(rows, ()))
-            self.written += rows

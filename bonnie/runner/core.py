@@ -76,7 +76,6 @@ class Core:
         *,
         seconds: float = float("inf"),
         abandoned: Callable[[], bool] = lambda: False,
-        has_just_begun: bool = False,
     ) -> Run:
         """The outcome of an input's turn. Short of that, the run as it stands.
 
@@ -84,12 +83,7 @@ class Core:
         """
         deadline = time.monotonic() + seconds
         with self.hub.subscribe(run_id) as subscription:
-            recent = self.journal.recent
-            if has_just_begun and self.pool and input_id not in recent and not self.stopping.is_set():
-                subscription.wait(min(seconds, POLL_SECONDS))
             while True:
-                if has_just_begun and (outcome := recent.get(input_id)):
-                    return inbox.as_run(run_id, outcome)
                 is_stopping = self.stopping.is_set() and not self.is_executing(run_id)
                 with self.journal.read() as db:
                     row = inbox.find(db, run_id, input_id)

@@ -92,8 +92,6 @@ def set_state(tx: Transaction, row: InputRow, state: str, outcome: Json | None =
             "UPDATE inputs SET state = ?, ended_at = ?, outcome = ? WHERE number = ?", (*ending, row.number)
         )
         tx.ring(row.run_id, "0")
-        if outcome:
-            tx.kept[row.id] = outcome
         return
     cursor = tx.execute(
         "INSERT INTO inputs (id, run_id, channel, kind, policy, created_at, body, state, ended_at, outcome)"
@@ -131,7 +129,7 @@ def next_queued(db: Reader, run_id: str) -> InputRow | None:
 
 
 def steers(db: Reader, run: RunRow) -> list[InputRow]:
-    return unfinished(db, run.id, "state = 'queued' AND policy = 'steer'") if run.may_have_queue else []
+    return unfinished(db, run.id, "state = 'queued' AND policy = 'steer'")
 
 
 def queued_clears(db: Reader, run_id: str) -> list[InputRow]:

@@ -22,7 +22,6 @@ def offer(tx: Transaction, run: RunRow, row: InputRow) -> None:
         _take_up(tx, run, row)
     else:
         inbox.set_state(tx, row, "queued")
-        run.may_have_queue = True
         if run.state == "waiting" and row.kind == "clear":
             _withdraw(tx, run)
 

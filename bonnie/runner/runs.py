@@ -2,7 +2,6 @@
 
 import os
 import re
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime
@@ -10,18 +9,14 @@ from operator import add, attrgetter
 from typing import Any, cast
 
 from bonnie.errors import InvalidRunId, NotFound
-from bonnie.journal import Journal
 from bonnie.runner.questions import as_suspend
-from bonnie.transactions import Reader, Record, Transaction, as_record, dumps, loads
+from bonnie.transactions import Reader, Record, Transaction, dumps, loads
 from bonnie.values import Json, Run, Usage
 
 STATES = ("pending", "running", "waiting", "interrupted", "completed", "failed", "cancelled", "retired")
 READY_JOBS = ("turn", "compact")
 WORK_TOPIC = "work"  # rung with the ID of a run that has become ready
 NEAREST_RUNS = 500
-MOST_KNOWN = 1024
-HAND_OVER_SECONDS = 0.25  # a run that waits longer for its thread is read again
-_READY = "ready "  # no ID has a space, so these keys meet no input's in `Journal.recent`
 
 
 @dataclass(slots=True)
@@ -63,7 +58,6 @@ class RunRow:
     usage: list[int] | None = None
     total_usage: list[int] | None = None
     number: int = 0
-    may_have_queue: bool = False  # read with the row, to spare most steps a look at the inbox
     last_ending: Json | None = None  # the outcome of a turn that was closed through this object
     saved: tuple[Any, ...] | None = field(default=None, repr=False)
 
@@ -91,8 +85,6 @@ class RunRow:
         self.total_usage = list(map(add, self.total_usage, counts)) if self.total_usage else counts
 
     def save(self, tx: Transaction) -> None:
-        if self.may_have_queue:  # a known run has none, and a queued input changes no column
-            tx.known.pop(self.id, None)
         values = _values(self)
         if values == self.saved:
             return
@@ -106,14 +98,8 @@ class RunRow:
         else:
             assignments = ", ".join(f"{_COLUMNS[at]} = ?" for at in changed)
             tx.execute(f"UPDATE runs SET {assignments} WHERE number = ?", (*stored, self.number))
-        was_ready_at = self.saved and self.saved[_READY_AT]
         self.saved = values
         tx.ring(self.id, str(self.seq))
-        tx.known.pop(self.id, None)
-        if self.job == "turn" and not self.may_have_queue and len(tx.known) < MOST_KNOWN:
-            known = tx.known[self.id] = (values, self.number)
-            if self.ready_at != was_ready_at:
-                tx.kept[_READY + self.id] = (known, tx.written)
 
     def view(self) -> Run:
         return Run(
@@ -138,15 +124,11 @@ class RunRow:
         )
 
 
-_COLUMNS = [each.name for each in fields(RunRow)][:-4]
+_COLUMNS = [each.name for each in fields(RunRow)][:-3]
 _FIRST_JSON = _COLUMNS.index("output")
-_READY_AT = _COLUMNS.index("ready_at")
 _values = attrgetter(*_COLUMNS)
 _INSERT = f"INSERT INTO runs ({', '.join(_COLUMNS)}) VALUES ({', '.join('?' * len(_COLUMNS))})"
-_SELECT = (
-    f"SELECT {', '.join(_COLUMNS)}, number, EXISTS (SELECT 1 FROM inputs INDEXED BY inputs_open"
-    " WHERE run_id = runs.id AND ended_at IS NULL AND inputs.state = 'queued') FROM runs WHERE "
-)
+_SELECT = f"SELECT {', '.join(_COLUMNS)}, number FROM runs WHERE "
 
 
 def select(db: Reader, where: str, parameters: Sequence[Any] = ()) -> list[RunRow]:
@@ -156,37 +138,16 @@ def select(db: Reader, where: str, parameters: Sequence[Any] = ()) -> list[RunRo
 
 
 def _load(db: Reader, row: Sequence[Any]) -> RunRow:
-    values = (*row[:_FIRST_JSON], *[text and loads(text) for text in row[_FIRST_JSON:-2]])
-    run = RunRow(*values + tuple(row[-2:]), saved=values)  # type: ignore[misc]
+    values = (*row[:_FIRST_JSON], *[text and loads(text) for text in row[_FIRST_JSON:-1]])
+    run = RunRow(*values, number=row[-1], saved=values)  # type: ignore[misc]
     return cast(RunRow, db.rows.setdefault(run.id, run)) if isinstance(db, Transaction) else run
 
 
 def find(db: Reader, run_id: str) -> RunRow | None:
-    if isinstance(db, Transaction):
-        if run_id not in db.rows and (known := db.known.get(run_id)):
-            db.rows[run_id] = _from_known(*known)
-        if run_id in db.rows:
-            return cast(RunRow, db.rows[run_id])
+    if isinstance(db, Transaction) and run_id in db.rows:
+        return cast(RunRow, db.rows[run_id])
     row = db.one(_SELECT + "id = ?", (run_id,))
     return _load(db, row) if row else None
-
-
-def _from_known(values: tuple[Any, ...], number: int) -> RunRow:
-    return RunRow(*values, number=number, saved=values)  # type: ignore[misc]
-
-
-def just_made_ready(journal: Journal, run_id: str) -> tuple[RunRow, list[Record]] | None:
-    """The run and its newest records without a read, if this process's last commit to it made it ready.
-
-    Another process may have written since. It is then as if the turn had begun just before that.
-    """
-    if not (kept := journal.take_recent(_READY + run_id)):
-        return None
-    known, written = kept
-    run = _from_known(*known)
-    if known is not journal.known.get(run_id) or not 0 <= time.time() - run.updated_at < HAND_OVER_SECONDS:
-        return None
-    return run, [as_record(row[1:]) for row in written if row[0] == run_id]
 
 
 def get(db: Reader, run_id: str) -> RunRow:
@@ -206,6 +167,7 @@ def at(db: Reader, address: str) -> RunRow | None:
 def create(tx: Transaction, run_id: str = "", **columns: Any) -> RunRow:
     run = RunRow(id=run_id or f"run-{os.urandom(8).hex()}", created_at=tx.now, **columns)
     tx.rows[run.id] = run
+    run.save(tx)
     run.set_state(tx, "pending")
     if run.address:
         tx.execute("INSERT INTO addresses VALUES (?, ?)", (run.address, run.id))
@@ -272,4 +234,3 @@ def erase(tx: Transaction, run: RunRow) -> None:
     unbind(tx, run.id)
     tx.execute("DELETE FROM runs WHERE number = ?", (run.number,))
     del tx.rows[run.id]
-    tx.known.pop(run.id, None)

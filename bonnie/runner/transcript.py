@@ -63,14 +63,6 @@ class Transcript:
                 references = record.data.get("files")
                 self._apply(record, attachments.load(db, self.run_id, references) if references else [])
 
-    def follow(self, records: list[Record], seq: int) -> bool:
-        """Catch up to `seq` from these records alone, if they are all that it takes."""
-        if self.seq + len(records) != seq or any("files" in record.data for record in records):
-            return False
-        for record in records:
-            self._apply(record, [])
-        return True
-
     def _apply(self, record: Record, files: list[File]) -> None:
         self.seq, self.created_at = record.seq, self.created_at or record.time
         if apply := getattr(self, f"_on_{record.type}", None):

@@ -63,15 +63,13 @@ class Turn:
         self._log()
 
     def _first_move(self, only_to_cancel: bool) -> Move | None:
-        moves, is_steered = self.moves, False
-        run, records = runs.just_made_ready(self.journal, self.run_id) or (None, [])
-        if run is None or only_to_cancel or not self._transcript_of(run).follow(records, run.seq):
-            with self.journal.read() as db:
-                run = runs.find(db, self.run_id)
-                if run is None or run.job not in runs.READY_JOBS or (only_to_cancel and not run.cancelling):
-                    return None
-                self._transcript_of(run).catch_up(db, run.seq)
-                is_steered = bool(inbox.steers(db, run))
+        moves = self.moves
+        with self.journal.read() as db:
+            run = runs.find(db, self.run_id)
+            if run is None or run.job not in runs.READY_JOBS or (only_to_cancel and not run.cancelling):
+                return None
+            self._transcript_of(run).catch_up(db, run.seq)
+            is_steered = bool(inbox.steers(db, run))
         self._adopt(run)
         self._needs_recovery = bool(run.attempts) or (run.job == "turn" and run.state == "interrupted")
         if self._needs_recovery or run.cancelling:

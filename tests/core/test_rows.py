@@ -1,24 +1,23 @@
-"""What the writer remembers of a run must never differ from what is on disk."""
+"""A transaction sees what is on disk, and its JSON columns hold any value."""
 
+import json
 from contextlib import suppress
 
 import pytest
 
 from bonnie.journal import Journal
 from bonnie.runner import inbox, lifecycle, runs
-from bonnie.runner.transcript import Transcript
+from bonnie.transactions import dumps, loads
 
 
 @pytest.fixture
-def journal(tmp_path, monkeypatch):
+def journal(tmp_path):
     """A journal whose last commit made the run `r` ready."""
-    monkeypatch.setattr(runs, "HAND_OVER_SECONDS", 600)
     journal = Journal(tmp_path)
     with journal.transaction() as tx:
         run = tx.rows["r"] = runs.RunRow("r", "http", title="first")
         run.record(tx, "message", {"text": "hello"})
         run.make_ready(tx)
-    assert "r" in journal.known
     return journal
 
 
@@ -48,7 +47,7 @@ def test_a_change_that_was_rolled_back_is_forgotten(journal):
 def test_an_erased_run_is_forgotten(journal):
     with journal.transaction() as tx:
         runs.erase(tx, runs.get(tx, "r"))
-    assert (title(journal), runs.just_made_ready(journal, "r")) == (None, None)
+    assert title(journal) is None
 
 
 def test_a_steer_is_seen_though_it_changes_no_column(journal):
@@ -60,33 +59,24 @@ def test_a_steer_is_seen_though_it_changes_no_column(journal):
         assert [row.id for row in inbox.steers(tx, runs.get(tx, "r"))] == ["i"]
 
 
-def test_an_inputs_outcome_is_not_taken_for_a_run_of_the_same_id(journal):
+def test_a_transaction_has_one_object_for_a_run_and_sees_its_own_records(journal):
     with journal.transaction() as tx:
-        tx.kept["r"] = {"state": "completed"}
-    assert runs.just_made_ready(journal, "r")[0].title == "first"
-    assert journal.recent["r"] == {"state": "completed"}
+        run = runs.get(tx, "r")
+        run.record(tx, "clear", {})
+        assert runs.newest(tx, limit=1)[0] is run
+        assert [record.type for record in tx.records("r")] == ["message", "clear"]
 
 
-def test_a_ready_run_is_handed_over_once_as_it_is_on_disk(journal):
-    run, records = runs.just_made_ready(journal, "r")
+@pytest.mark.parametrize("text", ["a\0b", "\ud83d", "\\\udc80", "日本 😀", "Infinity"])
+def test_any_text_survives_in_a_record(journal, text):
+    with journal.transaction() as tx:
+        runs.get(tx, "r").record(tx, "message", {"text": text})
     with journal.read() as db:
-        assert (run, records) == (runs.get(db, "r"), db.records("r", 0))
-    assert runs.just_made_ready(journal, "r") is None
+        assert db.records("r")[-1].data == {"text": text}
+    assert b"\0" not in dumps(text).encode()
 
 
-def test_a_run_that_changed_since_is_not_handed_over(journal):
-    retitle(journal)
-    assert runs.just_made_ready(journal, "r") is None
-
-
-def test_a_run_that_waited_long_is_not_handed_over(journal, monkeypatch):
-    monkeypatch.setattr(runs, "HAND_OVER_SECONDS", 0)
-    assert runs.just_made_ready(journal, "r") is None
-
-
-def test_a_transcript_takes_no_records_that_leave_a_gap(journal):
-    run, records = runs.just_made_ready(journal, "r")
-    transcript = Transcript("r")
-    assert (transcript.follow(records, run.seq + 1), transcript.history) == (False, [])
-    assert transcript.follow(records, run.seq)
-    assert [message.text for message in transcript.history] == ["hello"]
+def test_numbers_that_json_lacks_are_written_as_null_and_still_read():
+    written = dumps({"n": [float("inf"), float("nan"), 1.5], "text": "NaN\ud83d"})
+    assert json.loads(written, parse_constant=pytest.fail) == {"n": [None, None, 1.5], "text": "NaN\ud83d"}
+    assert loads("[Infinity]") == [float("inf")]
