@@ -109,6 +109,14 @@ class ModelError(BonnieError):
     code = "model_failed"
 
 
+class ModelUnavailable(ModelError):
+    """The provider is down or busy. `retry_after` is the wait that it named, in seconds, or 0."""
+
+    def __init__(self, message: str = "", *, run_id: str = "", retry_after: float = 0) -> None:
+        super().__init__(message, run_id=run_id)
+        self.retry_after = retry_after
+
+
 class ContextOverflow(ModelError):
     """The prompt is longer than the model can take."""
 

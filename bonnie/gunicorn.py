@@ -7,7 +7,6 @@ internals; where it fails, the first request starts the agent.
 import gc
 import logging
 import os
-import select
 import signal
 import sys
 import time
@@ -27,8 +26,6 @@ SETTINGS = {
     "worker_connections": 2048,
     "control_socket_disable": True,
 }
-IN_A_ROW = 32
-LINGER_MS = 10
 
 
 class Served(Protocol):
@@ -108,7 +105,7 @@ def _boot(worker: Any) -> None:
             " Add --threads 8."
         )
     if is_threaded and _tunes_worker:
-        worker.handle = _tuned(worker, worker.handle)
+        worker.handle = _closing(worker.handle)
     if _tunes_worker:
         gc.freeze()  # what was imported stays, so the collector need not walk it again
     for served in _served:
@@ -131,16 +128,11 @@ def _watch(worker: Any, *, keep_alive: bool) -> None:
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def _tuned(worker: Any, handle: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """Keeps two things off the worker's main thread: a busy connection's next request, and closing."""
-    in_a_row = IN_A_ROW if worker.cfg.threads >= 64 else 0  # lingering needs threads to spare
+def _closing(handle: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Closes connections on the request's thread, and not on the worker's main one."""
 
     def handle_and_close(connection: Any) -> Any:
         keep = handle(connection)
-        for _ in range(in_a_row):
-            if keep is not True or not worker.alive or not _is_readable_soon(connection.sock):
-                break
-            keep = handle(connection)
         # There, a client that keeps a finished connection open would stall everyone for two seconds.
         if not keep:
             try:
@@ -151,12 +143,6 @@ def _tuned(worker: Any, handle: Callable[[Any], Any]) -> Callable[[Any], Any]:
         return keep
 
     return handle_and_close
-
-
-def _is_readable_soon(sock: Any) -> bool:
-    poll = select.poll()
-    poll.register(sock, select.POLLIN)
-    return bool(poll.poll(LINGER_MS))
 
 
 def _without_traceback(record: logging.LogRecord) -> bool:

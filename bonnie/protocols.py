@@ -26,6 +26,7 @@ class Prompt:
     messages: Sequence[Message]
     tools: Sequence[ToolSpec] = ()
     run_id: str = ""
+    is_probe: bool = False  # asks whether an outage is over: one request to each model, and no retries
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class ChatModel(Protocol):
     context_tokens: int | None  # when known, the history is compacted before it overflows
 
     def complete(self, prompt: Prompt, progress: Progress, stop: Stop) -> Reply:
-        """Raises `ModelError`, `ContextOverflow`, or `TurnStopped` soon after `stop` is set."""
+        """Raises `ModelError` (or a subclass of it), or `TurnStopped` soon after `stop` is set."""
 
 
 @dataclass(frozen=True)

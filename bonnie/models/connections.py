@@ -1,116 +1,158 @@
-"""Opens the connections to one URL. urllib3 does the TLS and the proxy's tunnel."""
+"""urllib3's connection pools, with the environment's proxy and certificates, and a way to stop a request."""
 
 import os
 import socket
-import threading
-from concurrent.futures import Future
-from typing import Any, NamedTuple
-from urllib.parse import quote, urlsplit
+import ssl
+import time
+from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import certifi
+import urllib3
+from urllib3.connection import HTTPConnection, HTTPSConnection
 
 from bonnie.errors import ConfigError
+from bonnie.models.blocking import call_stoppably
 from bonnie.redaction import keep_secret
 from bonnie.stopping import Stop
-from bonnie.workers import spawn
 
 CONNECT_SECONDS = 10
+MAX_IDLE_SECONDS = 50  # gateways drop a quiet connection without telling either end
+MAX_IDLE_CONNECTIONS = 64
 
 _CA_VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE")
-_PORTS = {"http": 80, "https": 443}
 
 
-class _Proxy(NamedTuple):
-    url: str
-    headers: dict[str, str]
+@dataclass(eq=False)
+class Exchange:
+    """One request and its response. urllib3 hides the socket, so the connection leaves it here."""
+
+    stop: Stop
+    timeout: float
+    sock: Any = None
+    is_reused: bool = True
+    response: urllib3.BaseHTTPResponse | None = None
+
+    def interrupt(self) -> None:
+        """Wake the thread that is blocked on the socket."""
+        is_back_in_pool = self.response is not None and self.response.connection is None
+        if self.sock and not is_back_in_pool:
+            with suppress(OSError):  # beneath TLS, whose own shutdown is not safe from another thread
+                socket.socket.shutdown(getattr(self.sock, "socket", self.sock), socket.SHUT_RDWR)
 
 
-class Route:
-    """The proxy and certificate settings for a URL, as requests reads them, but read once."""
+_exchange: ContextVar[Exchange] = ContextVar("exchange")
+
+
+class _Connection(HTTPConnection):
+    _last_used = 0.0
+
+    @property
+    def is_connected(self) -> bool:
+        return time.monotonic() - self._last_used < MAX_IDLE_SECONDS and super().is_connected
+
+    def connect(self) -> None:
+        exchange = _exchange.get()
+        exchange.is_reused = False
+        call_stoppably(super().connect, exchange.stop, abandoned=self.close)
+
+    def request(self, *args: Any, **kwargs: Any) -> None:
+        exchange = _exchange.get()
+        if self.sock is None:
+            self.connect()
+        exchange.sock, self.timeout, self._last_used = self.sock, exchange.timeout, time.monotonic()
+        exchange.stop.check()
+        # A server may refuse a large request and hang up before it is all sent. Its answer says why.
+        with suppress(ssl.SSLEOFError):
+            super().request(*args, **kwargs)
+
+
+class _TlsConnection(_Connection, HTTPSConnection):
+    pass
+
+
+class _Pool(urllib3.HTTPConnectionPool):
+    ConnectionCls = _Connection
+
+
+class _TlsPool(urllib3.HTTPSConnectionPool):
+    ConnectionCls = _TlsConnection
+
+
+class Connections:
+    """The way to one host. Reads the environment once, as requests does, and raises `ConfigError`."""
 
     def __init__(self, url: str) -> None:
-        server = self._server = urlsplit(url)
-        proxy = self._proxy = _proxy_for(url, str(server.hostname))
-        self._first = urlsplit(proxy.url) if proxy else server
-        self._is_encrypted = "https" in (server.scheme, self._first.scheme)
-        self._authorities = _authorities() if self._is_encrypted else {}
-        self.host = server.netloc.rpartition("@")[2]
-        self.target = quote(f"{server.path}?{server.query}".removesuffix("?"), safe="%/:=&?+,;@!$'()*")
-        self.headers = {"host": self.host}
-        if proxy and server.scheme == "http":
-            self.target = f"http://{self.host}{self.target}"
-            self.headers |= proxy.headers
+        self._proxy = _proxy_for(url)
+        is_encrypted = url.startswith("https:") or self._proxy.startswith("https:")
+        self._authorities = _authorities() if is_encrypted else None
 
-    def connect(self, stop: Stop) -> Any:
-        """A connected socket. Nothing wakes a name look-up, so another thread waits for it."""
-        outcome: Future[Any] = Future()
-        is_over = threading.Event()
-
-        def work() -> None:
-            try:
-                outcome.set_result(self._open())
-            except Exception as error:
-                outcome.set_exception(error)
-            is_over.set()
-
-        with stop.waking(is_over.set):
-            spawn("connect", work)
-            is_over.wait()
-        if stop.is_set():
-            outcome.add_done_callback(lambda _: outcome.exception() or outcome.result().close())
-            stop.check()
-        return outcome.result()
-
-    def _open(self) -> Any:
-        server, first = self._server, self._first
-        host, port = str(first.hostname), first.port or _PORTS[first.scheme]
-        if not self._is_encrypted:
-            sock = socket.create_connection((host, port), CONNECT_SECONDS)
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            return sock
-        from urllib3.connection import HTTPSConnection, ProxyConfig
-        from urllib3.exceptions import HTTPError
-        from urllib3.util import parse_url
-
-        options: dict[str, Any] = dict(self._authorities)
-        if self._proxy:
-            options |= {
-                "proxy": parse_url(self._proxy.url),
-                "proxy_config": ProxyConfig(None, False, None, None),
-            }
-        connection = HTTPSConnection(host, port, timeout=CONNECT_SECONDS, **options)
-        if self._proxy and server.scheme == "https":
-            connection.set_tunnel(str(server.hostname), server.port or 443, self._proxy.headers, first.scheme)
+    def post(
+        self, url: str, body: bytes, headers: dict[str, str], exchange: Exchange
+    ) -> urllib3.BaseHTTPResponse:
+        """Send the request, and return when the response's headers have come."""
+        token = _exchange.set(exchange)
         try:
-            connection.connect()
-        except (HTTPError, ValueError) as error:  # urllib3 wraps the system's error
-            connection.close()
-            cause = error.__cause__ or error
-            raise cause if isinstance(cause, OSError) else OSError(str(cause)) from None
-        return connection.sock
+            exchange.response = _pools(self._proxy, self._authorities).urlopen(
+                "POST",
+                url,
+                body=body,
+                headers=headers,
+                timeout=urllib3.Timeout(connect=CONNECT_SECONDS, read=exchange.timeout),
+                retries=False,
+                redirect=False,
+                preload_content=False,
+            )
+        finally:
+            _exchange.reset(token)
+        return exchange.response
 
 
-def _authorities() -> dict[str, str]:
-    import certifi
+@cache
+def _pools(proxy: str, authorities: str | None) -> urllib3.PoolManager:
+    """Shared by all models, so that one which is made for a single turn still finds open connections."""
+    options: dict[str, Any] = {"maxsize": MAX_IDLE_CONNECTIONS, "num_pools": 64}
+    if authorities:
+        options["ca_cert_dir" if os.path.isdir(authorities) else "ca_certs"] = authorities
+    pools = _proxy_manager(proxy, options) if proxy else urllib3.PoolManager(**options)
+    pools.pool_classes_by_scheme = {"http": _Pool, "https": _TlsPool}
+    return pools
 
+
+os.register_at_fork(after_in_child=_pools.cache_clear)  # the open connections are the parent's
+
+
+def _authorities() -> str:
     variable = next(filter(os.environ.get, _CA_VARIABLES), "")
     if not os.path.exists(path := os.environ.get(variable) or certifi.where()):
         raise ConfigError(f"{variable} names {path}, which does not exist. Correct it or unset it.")
-    return {"ca_cert_dir" if os.path.isdir(path) else "ca_certs": path}
+    return path
 
 
-def _proxy_for(url: str, host: str) -> _Proxy | None:
-    is_local = host in ("localhost", "127.0.0.1", "::1")
+def _proxy_for(url: str) -> str:
+    host = urllib3.util.parse_url(url).host
+    is_local = host in ("localhost", "127.0.0.1", "[::1]")
     if is_local or not any(name.lower().endswith("_proxy") for name in os.environ):
-        return None
-    import urllib3
+        return ""
     from requests import utils
 
     if not (proxy := utils.select_proxy(url, utils.get_environ_proxies(url))):
-        return None
+        return ""
+    proxy = proxy if "://" in proxy else f"http://{proxy}"
     try:
-        proxy = proxy if "://" in proxy else f"http://{proxy}"
-        parts = urllib3.ProxyManager(proxy).proxy
+        _proxy_manager(proxy, {})
     except ValueError:
         raise ConfigError(f"The proxy for {host} is not usable. Give it as http(s)://host:port.") from None
-    user, password = utils.get_auth_from_url(proxy)
+    return proxy
+
+
+def _proxy_manager(proxy: str, options: dict[str, Any]) -> urllib3.ProxyManager:
+    from requests.utils import get_auth_from_url
+
+    user, password = get_auth_from_url(proxy)
     login = urllib3.make_headers(proxy_basic_auth=f"{user}:{keep_secret(password)}") if user else {}
-    return parts and _Proxy(parts._replace(auth=None).url, login)
+    address = urllib3.util.parse_url(proxy)._replace(auth=None).url
+    return urllib3.ProxyManager(address, proxy_headers=login, **options)

@@ -10,8 +10,8 @@ from bonnie.stopping import Stop
 from bonnie.values import Json, Message, ToolCall, Usage, new_id
 
 NOTICE = "(Demo model: a rule-based stand-in. Set BONNIE_MODEL to use a real one.)"
-LONGEST_READ = 2000  # characters of a message that the rules look at
-LONGEST_SUMMARY = 2000
+MAX_READ_CHARS = 2000  # characters of a message that the rules look at
+MAX_SUMMARY_CHARS = 2000
 
 _NOT_SAID = ("[context] ", "[speaker] ", "[summary] ")
 _SCHEMA_FOLLOWS = "valid under this JSON Schema: "
@@ -28,7 +28,7 @@ class DemoModel:
     def complete(self, prompt: Prompt, progress: Progress, stop: Stop) -> Reply:
         stop.check()
         if prompt.system.startswith("Summarise the conversation") and not prompt.tools:
-            said, call = prompt.messages[-1].text.replace(NOTICE, "")[-LONGEST_SUMMARY:], None
+            said, call = prompt.messages[-1].text.replace(NOTICE, "")[-MAX_SUMMARY_CHARS:], None
         else:
             said, call = _next_move(prompt)
         text = f"{said}\n\n{NOTICE}"
@@ -40,7 +40,7 @@ class DemoModel:
 
 def _next_move(prompt: Prompt) -> tuple[str, ToolCall | None]:
     request, steps = _latest_request(prompt.messages)
-    text = request.text[:LONGEST_READ]
+    text = request.text[:MAX_READ_CHARS]
     names = {call.id: call.name for step in steps for call in step.calls}
     results = [step for step in steps if step.role == "tool"]
     tool = _best_tool(text, prompt.tools)
@@ -53,7 +53,7 @@ def _next_move(prompt: Prompt) -> tuple[str, ToolCall | None]:
             return f"You answered: {results[-1].text}", None
         asked = {"question": "What shall I do next?"} if tool.name == "ask_human" else {"action": text}
         return "Over to you.", _call(tool.name, asked)
-    return _use(tool, text, [result.text[:LONGEST_READ] for result in results], prompt.tools)
+    return _use(tool, text, [result.text[:MAX_READ_CHARS] for result in results], prompt.tools)
 
 
 def _use(

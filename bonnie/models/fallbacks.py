@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from bonnie.errors import ContextOverflow, ModelError
+from bonnie.errors import ContextOverflow, ModelError, ModelUnavailable
 from bonnie.protocols import ChatModel, Progress, Prompt, Reply
 from bonnie.stopping import Stop
 
@@ -14,21 +14,22 @@ class Fallbacks:
         self.context_tokens = models[0].context_tokens
 
     def complete(self, prompt: Prompt, progress: Progress, stop: Stop) -> Reply:
-        causes: list[str] = []
-        has_overflowed = False
+        failures: list[ModelError] = []
         for model in self.models:
-            if causes:
-                progress("retry", causes[-1])
             try:
-                if causes:
+                if failures:
+                    progress("retry", str(failures[-1]))
                     _check_fit(model, prompt)
                 return model.complete(prompt, progress, stop)
             except ModelError as error:
-                has_overflowed |= isinstance(error, ContextOverflow)
-                if has_overflowed and not causes:
+                if isinstance(error, ContextOverflow) and not failures:
                     raise  # a shorter history is the cure, not another model
-                causes.append(str(error))
-        raise (ContextOverflow if has_overflowed else ModelError)(" Then ".join(causes))
+                failures.append(error)
+        message = " Then ".join(map(str, failures))
+        if waits := [error.retry_after for error in failures if isinstance(error, ModelUnavailable)]:
+            raise ModelUnavailable(message, retry_after=min(waits))  # one model that is back is enough
+        has_overflowed = any(isinstance(error, ContextOverflow) for error in failures)
+        raise (ContextOverflow if has_overflowed else ModelError)(message)
 
 
 def _check_fit(model: ChatModel, prompt: Prompt) -> None:

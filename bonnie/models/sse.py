@@ -3,7 +3,7 @@
 from codecs import BOM_UTF8
 
 
-class Events:
+class SseParser:
     """Only an event's data is kept, because every provider repeats the name there."""
 
     def __init__(self) -> None:

@@ -15,7 +15,7 @@ def httpserver_listen_address():
 
 @pytest.fixture(autouse=True)
 def short_backoff(monkeypatch):
-    monkeypatch.setattr(remote, "FIRST_WAIT", 0.001)
+    monkeypatch.setattr(remote, "FIRST_WAIT_SECONDS", 0.001)
 
 
 @pytest.fixture
@@ -42,8 +42,8 @@ class Ask:
     def __init__(self):
         self.progress, self.stop = [], Stop()
 
-    def __call__(self, model, *messages, tools=()):
-        prompt = Prompt("Be brief.", messages or [Message("user", "Hi")], tools)
+    def __call__(self, model, *messages, tools=(), is_probe=False):
+        prompt = Prompt("Be brief.", messages or [Message("user", "Hi")], tools, is_probe=is_probe)
         return resolve_model(model).complete(prompt, lambda *report: self.progress.append(report), self.stop)
 
 

@@ -6,7 +6,7 @@ import pytest
 from fake_providers import KEY, PDF, PNG, Say, error
 
 from bonnie import File
-from bonnie.models import media
+from bonnie.models.formats import media
 
 IMAGE = File("dot.png", "image/png", PNG)
 DOCUMENT = File("bill.pdf", "application/pdf", PDF)
@@ -49,7 +49,7 @@ def test_an_image_joins_the_context_lines_for_a_local_template(provider, make_ag
         ),
         (File("a.env", "text/plain", f"KEY={KEY}".encode()), "KEY=[redacted]"),
         (File("a.txt", "text/plain", "thé.".encode("cp1252")), "it is not UTF-8 text"),
-        (File("a.txt", "text/plain", b"x" * (media.LARGEST_TEXT + 1)), "it is too large"),
+        (File("a.txt", "text/plain", b"x" * (media.MAX_TEXT_BYTES + 1)), "it is too large"),
         (File("a.txt", "text/plain", b""), "it is empty"),
         (File("a.png", "image/png", b"<html>Sign in</html>"), "its bytes are not image/png"),
         (File("a.zip", "application/zip", b"PK\3\4\0\0\xff"), "cannot take application/zip"),
@@ -90,8 +90,8 @@ def test_a_file_that_overflows_the_context_becomes_a_note(name, provider, make_a
 
 
 def test_the_oldest_media_make_room_and_an_outsize_file_is_a_note(provider, make_agent, monkeypatch):
-    monkeypatch.setattr(media, "LARGEST_MEDIA", 100)
-    monkeypatch.setattr(media, "MEDIA_IN_A_REQUEST", 100)
+    monkeypatch.setattr(media, "MAX_MEDIA_BYTES", 100)
+    monkeypatch.setattr(media, "MAX_REQUEST_MEDIA_BYTES", 100)
     fake = provider("anthropic/a")
     desk = make_agent(model=fake.model).at("desk")
     desk.send("One", files=[DOCUMENT])

@@ -192,9 +192,9 @@ def test_options_and_headers_are_passed_on(provider, ask, httpserver):
 def test_a_message_is_encoded_once(name, provider, ask):
     model, message = provider(name).model, Message("user", "As saved")
     ask(model, message)
-    (piece,) = message.encoded.values()
+    (encoded,) = message.encoded.values()
     ask(model, message)
-    assert [each is piece for each in message.encoded.values()] == [True]
+    assert [each is encoded for each in message.encoded.values()] == [True]
 
 
 @pytest.mark.parametrize(("recording", "name"), [("anthropic", "anthropic/m"), ("openai", "llamacpp/m")])

@@ -7,7 +7,7 @@ import pytest
 from fake_providers import KEY, Say, error, stream
 from werkzeug import Response
 
-from bonnie.errors import ContextOverflow, ModelError
+from bonnie.errors import ContextOverflow, ModelError, ModelUnavailable
 from bonnie.models import remote
 from bonnie.values import Message
 
@@ -71,19 +71,19 @@ def test_a_stream_that_is_always_cut_off_is_a_failure(name, provider, ask):
 
 
 def test_the_wait_is_the_providers_or_else_doubles(provider, ask, monkeypatch):
-    monkeypatch.setattr(remote, "FIRST_WAIT", 0.5)
+    monkeypatch.setattr(remote, "FIRST_WAIT_SECONDS", 0.5)
     waits = []
     ask.stop.sleep = waits.append
     asked = [
         {"retry-after-ms": "250", "Retry-After": "9"},
         {"Retry-After": "1.5"},
-        {"Retry-After": formatdate(time.time() + 100, usegmt=True)},
+        {"Retry-After": formatdate(time.time() + 29, usegmt=True)},
         {"Retry-After": "soon"},
         {},
         {},
     ]
     ask(provider("openai/gpt", *(error(429, "Slow down.", each) for each in asked), retries=6).model)
-    bounds = [(0.25, 0.25), (1.5, 1.5), (40, 100), (3, 4), (6, 8), (6, 8)]
+    bounds = [(0.25, 0.25), (1.5, 1.5), (9, 29), (3, 4), (6, 8), (6, 8)]
     assert all(least <= wait <= most for wait, (least, most) in zip(waits, bounds, strict=True)), waits
 
 
@@ -135,3 +135,31 @@ def test_a_small_fallback_asks_for_compaction_and_is_not_sent_too_much(provider,
     with pytest.raises(ContextOverflow):
         ask([provider("openai/a", error(404, "Gone.")).model, small.model], Message("user", "word " * 9000))
     assert small.bodies == []
+
+
+@pytest.mark.parametrize(
+    ("faults", "retry_after"),
+    [
+        ([error(503, "Down.")], 0),
+        ([error(429, "Later.", {"Retry-After": "600"})], 600),
+        ([error(429, "Later.", {"Retry-After": "inf"})], 24 * 3600),
+        ([error(401, "No."), error(429, "Later.", {"Retry-After": "600"}), error(400, "Bad.")], 600),
+        ([error(429, "Later.", {"Retry-After": "600"}), error(429, "Later.", {"Retry-After": "60"})], 60),
+        ([error(401, "No.")], None),
+        ([error(400, "Bad."), error(429, "Pay up.", type="insufficient_quota")], None),
+    ],
+)
+def test_an_outage_is_told_apart_from_a_lasting_fault(faults, retry_after, provider, ask):
+    fakes = [provider("openai/a", *[fault] * 3) for fault in faults]
+    with pytest.raises(ModelError) as raised:
+        ask([fake.model for fake in fakes])
+    assert type(raised.value) is (ModelError if retry_after is None else ModelUnavailable)
+    assert (raised.value.code, getattr(raised.value, "retry_after", None)) == ("model_failed", retry_after)
+    assert {len(fake.bodies) for fake in fakes} == {3 if retry_after == 0 else 1}
+
+
+def test_a_probe_makes_one_request_to_each_model(provider, ask):
+    fakes = [provider(name, error(503, "Down.")) for name in ("anthropic/a", "openai/b")]
+    with pytest.raises(ModelUnavailable):
+        ask([fake.model for fake in fakes], is_probe=True)
+    assert [len(fake.bodies) for fake in fakes] == [1, 1]

@@ -2,8 +2,8 @@
 
 import json
 from contextlib import suppress
+from dataclasses import replace
 from itertools import pairwise
-from unittest import mock
 
 import pytest
 from fake_providers import PNG, Say, fake_for, sse
@@ -11,10 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bonnie import File, Model
-from bonnie.models import adapter, failures, media, remote
-from bonnie.models.failures import Failure
+from bonnie.models import errors, remote
+from bonnie.models.errors import ProviderError
+from bonnie.models.formats import media
 from bonnie.models.providers import settle
-from bonnie.models.sse import Events
+from bonnie.models.sse import SseParser
 from bonnie.protocols import Prompt, ToolSpec
 from bonnie.values import Message, ToolCall
 
@@ -49,12 +50,12 @@ def events_of(name, say):
 
 def read(name, reads):
     """The message, or None if the stream did not end, and the deltas for each read."""
-    deltas, events = [], Events()
-    _, reader = adapter_for(name).begin(
+    deltas, events = [], SseParser()
+    _, parser = adapter_for(name).begin(
         Prompt("", [Message("user", "Hi")]), lambda *each: deltas.append(each)
     )
-    has_ended = any(reader.take(events.feed(data)) for data in reads)
-    return reader.reply(name).message if has_ended else None, deltas
+    has_ended = any(parser.take(events.feed(data)) for data in reads)
+    return parser.reply(name).message if has_ended else None, deltas
 
 
 @given(NAMES, st.text(), CALLS, st.text(), CUTS, st.sampled_from([b"\n", b"\r\n", b"\r"]), st.booleans())
@@ -72,7 +73,7 @@ def test_a_reply_survives_any_splitting(name, text, calls, thinking, cuts, newli
 @given(NAMES, st.integers(0))
 def test_no_part_of_a_stream_is_an_answer(name, cut):
     data = sse(events_of(name, Say("Pay it.", [("pay", "{}")]))).rstrip()
-    with suppress(Failure):
+    with suppress(ProviderError):
         assert read(name, [data[: cut % len(data)], b"\n\n"])[0] is None
 
 
@@ -89,16 +90,16 @@ def test_a_misshapen_event_is_a_failure_or_a_reply_that_can_be_sent_back(name, c
         places = list(places_in(events))
         holder, key = places[at % len(places)]
         holder[key] = value
-    with suppress(Failure):
+    with suppress(ProviderError):
         if message := read(name, [sse(events)])[0]:
             json.loads(adapter_for(name).begin(Prompt("", [Message("user", "Hi"), message]), print)[0])
 
 
 @given(st.integers(100, 599), st.text(), st.binary() | JSON.map(lambda value: json.dumps(value).encode()))
 def test_any_error_has_a_short_cause(status, wait, body):
-    failure = failures.from_response(status, {"retry-after": wait}, body)
+    failure = errors.from_response(status, {"retry-after": wait}, body)
     assert str(failure).startswith(f"HTTP {status}")
-    assert len(str(failure)) <= failures.LONGEST_CAUSE
+    assert len(str(failure)) <= errors.MAX_CAUSE_CHARS
     assert failure.wait is None or failure.wait >= 0
 
 
@@ -148,10 +149,9 @@ EDITS = st.sampled_from(["say", "context", "reply", "empty", "call", "picture", 
 
 
 @given(NAMES, st.lists(EDITS, min_size=10))
-def test_saved_blocks_never_change_a_request(name, edits):
-    def body(block):
-        with mock.patch.object(adapter, "BLOCK", block):
-            return wire.begin(Prompt("", [*history, Message("user", "Go")], tools), print)[0]
+def test_saved_encodings_never_change_a_request(name, edits):
+    def body(messages):
+        return wire.begin(Prompt("", [*messages, Message("user", "Go")], tools), print)[0]
 
     wire, history, tools = adapter_for(name), [], [ToolSpec("add", "", {})]
     for seq, edit in enumerate(edits, 1):
@@ -167,4 +167,4 @@ def test_saved_blocks_never_change_a_request(name, edits):
             history[:1] = [Message("user", f"Summary {seq}", seq=seq)]
         else:
             tools = []
-        assert json.loads(body(3)) == json.loads(body(10_000))
+        assert json.loads(body(history)) == json.loads(body(replace(each, encoded={}) for each in history))

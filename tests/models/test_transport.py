@@ -19,6 +19,7 @@ from support import until
 from bonnie import ConfigError, Model
 from bonnie.errors import ModelError, TurnStopped
 from bonnie.models import resolve_model, transport
+from bonnie.values import Message
 
 HEAD = b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
 
@@ -147,6 +148,43 @@ def test_a_stop_frees_a_blocked_read(scheme, sent, server, ask):
     assert stopped(ask, model_at(far.url), lambda: ask.progress if sent else far.seen)
 
 
+@pytest.mark.parametrize("proxy_scheme", ["http", "https"])
+@pytest.mark.parametrize("scheme", ["http", "https"])
+@pytest.mark.parametrize("sent", [b"", HEAD + WORD], ids=["before headers", "mid-stream"])
+def test_a_stop_frees_a_read_through_a_proxy_and_hangs_up(
+    sent, scheme, proxy_scheme, server, ask, monkeypatch
+):
+    hung_up = threading.Event()
+
+    def answer(handler):
+        with suppress(OSError):
+            then_silence(sent)(handler)
+        hung_up.set()
+
+    proxy, far = server(answer, proxy_scheme), server(answer, "https")
+    proxy.tunnel_end = far.server_address
+    monkeypatch.setenv(f"{scheme}_proxy", proxy.url)
+    model = model_at(f"{scheme}://model.invalid")
+    assert stopped(ask, model, lambda: ask.progress if sent else far.seen or proxy.seen)
+    assert hung_up.wait(8)
+
+
+def test_a_stop_frees_a_tunnel_that_never_opens(ask, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        monkeypatch.setenv("https_proxy", f"http://127.0.0.1:{mute.getsockname()[1]}")
+        assert stopped(ask, model_at("https://model.invalid"), lambda: select.select([mute], [], [], 0)[0])
+
+
+def test_a_stop_frees_a_request_that_the_server_does_not_read(ask):
+    with socket.create_server(("127.0.0.1", 0)) as deaf, ThreadPoolExecutor(1) as pool:
+        model = model_at(f"http://127.0.0.1:{deaf.getsockname()[1]}")
+        call = pool.submit(ask, model, Message("user", "x" * 20_000_000))
+        with deaf.accept()[0] as connection:
+            connection.recv(1)
+            ask.stop.set()
+            assert isinstance(call.exception(timeout=8), TurnStopped)
+
+
 def test_a_stop_frees_a_connect(ask):
     with socket.create_server(("127.0.0.1", 0)) as mute:
         model = model_at(f"https://127.0.0.1:{mute.getsockname()[1]}")
@@ -154,7 +192,7 @@ def test_a_stop_frees_a_connect(ask):
 
 
 def test_a_stop_frees_a_backoff(provider, ask):
-    fake = provider("openai/a", error(429, "Later.", {"Retry-After": "100"}))
+    fake = provider("openai/a", error(429, "Later.", {"Retry-After": "25"}))
     assert stopped(ask, fake.model, lambda: ask.progress)
 
 
@@ -182,7 +220,7 @@ def test_an_endless_reply_is_refused(server, ask, monkeypatch):
         while True:
             handler.wfile.write(b"x" * 65536)
 
-    monkeypatch.setattr(transport, "LARGEST_REPLY", 1 << 20)
+    monkeypatch.setattr(transport, "MAX_REPLY_BYTES", 1 << 20)
     with pytest.raises(ModelError, match="over 1 MiB"):
         ask(model_at(server(answer).url))
 

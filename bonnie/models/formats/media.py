@@ -10,9 +10,9 @@ from bonnie.models.providers import PDF, Endpoint
 from bonnie.redaction import scrub
 from bonnie.values import File, Message
 
-LARGEST_MEDIA = 10 * 1024 * 1024
-LARGEST_TEXT = 256 * 1024
-MEDIA_IN_A_REQUEST = 20 * 1024 * 1024
+MAX_MEDIA_BYTES = 10 * 1024 * 1024
+MAX_TEXT_BYTES = 256 * 1024
+MAX_REQUEST_MEDIA_BYTES = 20 * 1024 * 1024
 
 _SIGNATURES = {
     "image/png": re.compile(rb"\x89PNG\r\n\x1a\n"),
@@ -71,14 +71,14 @@ def _shown(file: File, endpoint: Endpoint) -> str | Media:
         return _as_text(file, claimed, endpoint)
     if kind not in endpoint.traits.media:
         return note(file, f"this model cannot take {kind}")
-    if len(file.data) > LARGEST_MEDIA:
-        return _too_large(file, LARGEST_MEDIA)
+    if len(file.data) > MAX_MEDIA_BYTES:
+        return _too_large(file, MAX_MEDIA_BYTES)
     return Media(file.filename[:200] or "file", kind, base64.b64encode(file.data).decode())
 
 
 def _as_text(file: File, claimed: str, endpoint: Endpoint) -> str:
     # Two bytes for each token of context leave about half of it for the conversation.
-    limit = min(LARGEST_TEXT, 2 * (endpoint.context_tokens or LARGEST_TEXT))
+    limit = min(MAX_TEXT_BYTES, 2 * (endpoint.context_tokens or MAX_TEXT_BYTES))
     try:
         text = io.TextIOWrapper(io.BytesIO(file.data), json.detect_encoding(file.data)).read(limit)
     except UnicodeError:

@@ -3,42 +3,38 @@
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
 from urllib.parse import urlsplit
 
-from bonnie.models.failures import Failure
+from bonnie.models.errors import ProviderError
 from bonnie.models.providers import Endpoint
 from bonnie.protocols import Progress, Prompt, Reply, ToolSpec
 from bonnie.redaction import scrub
 from bonnie.values import Json, Message, ToolCall, Usage
 
-BLOCK = 32  # messages
 LIMIT_NOTE = "\n\n[The reply stops here: it reached the model's output limit.]"
 
-_encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False).encode
+_to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False).encode
 _decode = json.JSONDecoder(strict=False).decode
 # What reading raises when an event has not the shape that its provider documents.
 _MISSHAPEN = (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError)
 
 
-State = TypeVar("State")
-
-
 def dumps(*values: Any) -> bytes:
     """The values as JSON with commas between, ready to be spliced into an array."""
-    return _encode(values)[1:-1].encode(errors="replace")
+    return _to_json(values)[1:-1].encode(errors="replace")
 
 
-class Piece(NamedTuple):
+class EncodedMessage(NamedTuple):
     """A message on the wire. What `extra` holds is each format's own affair."""
 
     data: bytes
     extra: bytes = b""
 
 
-class Reader(ABC):
+class ReplyParser(ABC):
     """Builds one reply from its events."""
 
     def __init__(self, source: str, progress: Progress) -> None:
@@ -73,7 +69,7 @@ class Reader(ABC):
                     break
             deltas = [joined(said[mark:]) for said, mark in zip(self._said.values(), marks, strict=True)]
         except _MISSHAPEN:
-            raise Failure("the reply holds an event that cannot be read") from None
+            raise ProviderError("the reply holds an event that cannot be read") from None
         for kind, delta in zip(self._said, deltas, strict=True):
             if delta:
                 self._progress(kind, delta)
@@ -82,13 +78,13 @@ class Reader(ABC):
     def reply(self, model_name: str) -> Reply:
         try:
             message = self._message()
-            if message.opaque and scrub(saved := _encode(message.opaque)) != saved:
+            if message.opaque and scrub(saved := _to_json(message.opaque)) != saved:
                 message.opaque = None  # it may be neither changed nor saved as it is
         except _MISSHAPEN:
-            raise Failure("the reply cannot be read") from None
+            raise ProviderError("the reply cannot be read") from None
         if self.has_reached_limit:
             if message.calls or not message.text.strip():
-                raise Failure("the reply reached the output limit. Raise Model(max_tokens=)", "final")
+                raise ProviderError("the reply reached the output limit. Raise Model(max_tokens=)", "final")
             self._progress("text", LIMIT_NOTE)
             message = Message("assistant", message.text + LIMIT_NOTE, reasoning=message.reasoning)
         return Reply(message, self.usage, model_name)
@@ -103,7 +99,6 @@ class Adapter(ABC):
         self.endpoint = endpoint
         self.source = f"{endpoint.name}@{urlsplit(endpoint.base_url).netloc}"
         self.key = f"{self.source} {endpoint.context_tokens}"  # of its encodings in `Message.encoded`
-        self._substitutions = 0
         self.tool = lru_cache(maxsize=1024)(lambda spec: dumps(self._tool(spec)))
         fixed = {"model": endpoint.model_id, "stream": True} | self._settings() | {**endpoint.model.options}
         self._start = dumps({name: value for name, value in fixed.items() if value is not None})[:-1]
@@ -113,8 +108,8 @@ class Adapter(ABC):
         return {"authorization": f"Bearer {key}"} if key else {}
 
     @abstractmethod
-    def begin(self, prompt: Prompt, progress: Progress) -> tuple[bytes, Reader]:
-        """The request's body, and the reader for its reply."""
+    def begin(self, prompt: Prompt, progress: Progress) -> tuple[bytes, ReplyParser]:
+        """The request's body, and the parser for its reply."""
 
     @abstractmethod
     def _settings(self) -> Json: ...
@@ -123,47 +118,16 @@ class Adapter(ABC):
     def _tool(self, spec: ToolSpec) -> Json: ...
 
     @abstractmethod
-    def _piece(self, message: Message) -> Piece: ...
+    def _encode(self, message: Message) -> EncodedMessage: ...
 
-    def piece(self, message: Message) -> Piece:
-        piece: Piece | None = message.encoded.get(self.key)
-        if piece is None:
-            piece = message.encoded[self.key] = self._piece(message)
-        return piece
+    def encode(self, message: Message) -> EncodedMessage:
+        encoded: EncodedMessage | None = message.encoded.get(self.key)
+        if encoded is None:
+            encoded = message.encoded[self.key] = self._encode(message)
+        return encoded
 
     def substitute(self, message: Message, stand_in: Message) -> None:
-        message.encoded[self.key] = self.piece(stand_in)
-        self._substitutions += message.opaque is not None  # one with files is in no saved block
-
-    def _spliced(
-        self,
-        messages: Sequence[Message],
-        extend: Callable[[list[bytes], Sequence[Message], State], State],
-        state: State,
-        separator: bytes,
-    ) -> tuple[list[bytes], State]:
-        """Runs `extend` over the history. A block that was joined before is taken as it is.
-
-        So a step does not even visit each old message. Blocks with a turn's own lines (they have no
-        `seq`) or with files change, and are not kept.
-        """
-        parts: list[bytes] = []
-        for start in range(0, len(messages), BLOCK):
-            block = messages[start : start + BLOCK]
-            encoded, inputs = block[-1].encoded, (block[:-1], state, self._substitutions)
-            saved = encoded.get((self.key, "block"))
-            if saved and saved[0] == inputs:
-                _, data, state = saved
-            elif len(block) == BLOCK and all(each.seq and not each.files for each in block):
-                fresh: list[bytes] = []
-                state = extend(fresh, block, state)
-                data = separator.join(fresh)
-                encoded[self.key, "block"] = inputs, data, state
-            else:
-                data, state = b"", extend(parts, block, state)
-            if data:
-                parts.append(data)
-        return parts, state
+        message.encoded[self.key] = self.encode(stand_in)
 
     def own_data(self, message: Message) -> Json:
         """The message's opaque data, if it came from here."""
@@ -192,7 +156,7 @@ def new_call(call_id: Any, name: Any, arguments: Any) -> ToolCall:
 def replayed(call: ToolCall) -> ToolCall:
     """The call as any provider accepts it. If it was malformed, its result says so."""
     try:
-        is_sound = _encode(json.loads(call.arguments)).startswith("{")
+        is_sound = _to_json(json.loads(call.arguments)).startswith("{")
     except (ValueError, RecursionError):
         is_sound = False
     name = re.sub(r"[^A-Za-z0-9_-]", "_", call.name)[:64] or "unnamed"

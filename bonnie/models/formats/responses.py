@@ -1,12 +1,11 @@
 """OpenAI's Responses API, with nothing stored at the provider."""
 
-from collections.abc import Sequence
-
-from bonnie.models import failures, media
-from bonnie.models.adapter import (
+from bonnie.models import errors
+from bonnie.models.formats import media
+from bonnie.models.formats.base import (
     Adapter,
-    Piece,
-    Reader,
+    EncodedMessage,
+    ReplyParser,
     count,
     dumps,
     joined,
@@ -15,8 +14,8 @@ from bonnie.models.adapter import (
     plain_layout,
     result_text,
 )
+from bonnie.models.formats.schemas import portable
 from bonnie.models.providers import PDF
-from bonnie.models.schemas import portable
 from bonnie.protocols import Progress, Prompt, ToolSpec
 from bonnie.values import Json, Message, ToolCall, Usage, present
 
@@ -35,28 +34,27 @@ class Responses(Adapter):
         about = {"name": spec.name, "description": spec.description, "parameters": portable(spec.parameters)}
         return {"type": "function", **about, "strict": False}  # strict makes every argument required
 
-    def begin(self, prompt: Prompt, progress: Progress) -> tuple[bytes, Reader]:
-        items, _ = self._spliced(prompt.messages, self._extend, None, b",")
+    def begin(self, prompt: Prompt, progress: Progress) -> tuple[bytes, ReplyParser]:
+        items = filter(None, (self.encode(message).data for message in prompt.messages))
         instructions = b',"instructions":' + dumps(prompt.system) if prompt.system.strip() else b""
         start = self._start + instructions + self._tools(prompt.tools)
-        return b'%b,"input":[%b]}' % (start, b",".join(items)), _Reader(self.source, progress)
+        return b'%b,"input":[%b]}' % (start, b",".join(items)), _Parser(self.source, progress)
 
-    def _extend(self, items: list[bytes], messages: Sequence[Message], state: None) -> None:
-        items += filter(None, (self.piece(message).data for message in messages))
-
-    def _piece(self, message: Message) -> Piece:
+    def _encode(self, message: Message) -> EncodedMessage:
         if message.role == "assistant":
             layout = self.own_data(message).get("layout") or plain_layout(message)
             items = [_item(entry, part) for entry, part in laid_out(message, layout)]
             while items and items[-1]["type"] == "reasoning":  # refused without the item that it led to
                 items.pop()
-            return Piece(dumps(*items))
+            return EncodedMessage(dumps(*items))
         text, attached = media.split(message, self.endpoint)
         parts = [{"type": "input_text", "text": result_text(message, text)}, *map(_media, attached)]
         if message.role == "user":
-            return Piece(dumps({"role": "user", "content": parts}))
+            return EncodedMessage(dumps({"role": "user", "content": parts}))
         output = parts if attached else parts[0]["text"]
-        return Piece(dumps({"type": "function_call_output", "call_id": message.call_id, "output": output}))
+        return EncodedMessage(
+            dumps({"type": "function_call_output", "call_id": message.call_id, "output": output})
+        )
 
 
 def _item(entry: Json, part: str | ToolCall | None) -> Json:
@@ -80,7 +78,7 @@ def _media(file: media.Media) -> Json:
     return {"type": "input_image", "image_url": file.url, "detail": "auto"}
 
 
-class _Reader(Reader):
+class _Parser(ReplyParser):
     def __init__(self, source: str, progress: Progress) -> None:
         super().__init__(source, progress)
         self._items: list[Json] = []
@@ -98,13 +96,13 @@ class _Reader(Reader):
         elif kind == "incomplete":
             reason = (event["response"].get("incomplete_details") or {}).get("reason")
             if reason != "max_output_tokens":
-                raise failures.refused(str(reason))
+                raise errors.refused(str(reason))
             self.has_reached_limit = True
             self._end(event["response"])
         elif kind == "failed":
-            raise failures.from_event(event["response"].get("error"))
+            raise errors.from_event(event["response"].get("error"))
         elif kind == "error" or event.get("error"):
-            raise failures.from_event(event.get("error") or event)
+            raise errors.from_event(event.get("error") or event)
 
     def _end(self, response: Json) -> None:
         usage = response.get("usage") or {}

@@ -10,9 +10,10 @@ from typing import Any, Literal
 
 from bonnie.redaction import scrub
 
-LONGEST_CAUSE = 400
+MAX_CAUSE_CHARS = 400
+MAX_RETRY_AFTER_SECONDS = 24 * 3600
 
-Kind = Literal["passing", "overflow", "opaque", "size", "content", "key", "final"]
+Kind = Literal["transient", "overflow", "opaque", "size", "content", "key", "final"]
 
 _SPENT = re.compile(
     "insufficient_quota|credit_balance_exhausted|_spend_limit_exceeded|organization_usage_limit_exceeded"
@@ -37,39 +38,39 @@ _STATUS_OF_TYPE = {
 }
 
 
-class Failure(Exception):
+class ProviderError(Exception):
     """One attempt failed. `wait` is how long the provider asks to be left alone."""
 
-    def __init__(self, cause: str, kind: Kind = "passing", wait: float | None = None) -> None:
-        super().__init__(scrub(cause)[:LONGEST_CAUSE])
-        self.kind, self.wait = kind, wait
+    def __init__(self, cause: str, kind: Kind = "transient", wait: float | None = None) -> None:
+        super().__init__(scrub(cause)[:MAX_CAUSE_CHARS])
+        self.kind, self.wait = kind, wait and min(wait, MAX_RETRY_AFTER_SECONDS)
 
 
-def from_response(status: int, headers: Mapping[str, str], body: bytes) -> Failure:
+def from_response(status: int, headers: Mapping[str, str], body: bytes) -> ProviderError:
     text = body.decode(errors="replace")
     kind = _kind(status, text.lower())
     should_retry = headers.get("x-should-retry")
     if should_retry == "true":
-        kind = "passing"
-    elif should_retry == "false" and kind == "passing":
+        kind = "transient"
+    elif should_retry == "false" and kind == "transient":
         kind = "final"
     # A 401 tends to quote part of the key.
     said = "the key was refused" if status == 401 else _message(text)
-    return Failure(f"HTTP {status}: {said}".removesuffix(": "), kind, _wait(headers))
+    return ProviderError(f"HTTP {status}: {said}".removesuffix(": "), kind, _wait(headers))
 
 
-def from_event(error: Any) -> Failure:
+def from_event(error: Any) -> ProviderError:
     """An error inside a 200. One of no known type is the server's fault."""
     text = json.dumps(error)
     fields = error if isinstance(error, dict) else {}
     labels = f"{fields.get('type')} {fields.get('code')}"
     named = (status for label, status in _STATUS_OF_TYPE.items() if label in labels)
     status = int(found[0]) if (found := re.search(r"\b[45]\d\d$", labels)) else next(named, 500)
-    return Failure(_message(text), _kind(status, text.lower()))
+    return ProviderError(_message(text), _kind(status, text.lower()))
 
 
-def refused(reason: str) -> Failure:
-    return Failure(f"the provider withheld the reply ({reason})", "final")
+def refused(reason: str) -> ProviderError:
+    return ProviderError(f"the provider withheld the reply ({reason})", "final")
 
 
 def _kind(status: int, text: str) -> Kind:
@@ -85,7 +86,7 @@ def _kind(status: int, text: str) -> Kind:
         return "opaque"
     if status in (400, 415, 422) or (status in (404, 500) and "<html" not in text and _MEDIA.search(text)):
         return "content"
-    return "passing" if status in (408, 409, 429) or status >= 500 else "final"
+    return "transient" if status in (408, 409, 429) or status >= 500 else "final"
 
 
 def _message(text: str) -> str:

@@ -7,14 +7,15 @@ that led to it, and its thinking is sent back only while the prompt still begins
 
 import json
 from collections.abc import Sequence
-from typing import NamedTuple
 from zlib import crc32
 
-from bonnie.models import failures, media
-from bonnie.models.adapter import (
+from bonnie.models import errors
+from bonnie.models.errors import ProviderError
+from bonnie.models.formats import media
+from bonnie.models.formats.base import (
     Adapter,
-    Piece,
-    Reader,
+    EncodedMessage,
+    ReplyParser,
     count,
     dumps,
     joined,
@@ -23,9 +24,8 @@ from bonnie.models.adapter import (
     plain_layout,
     replayed,
 )
-from bonnie.models.failures import Failure
+from bonnie.models.formats.schemas import portable
 from bonnie.models.providers import PDF
-from bonnie.models.schemas import portable
 from bonnie.protocols import Progress, Prompt, ToolSpec
 from bonnie.values import Json, Message, ToolCall, Usage
 
@@ -43,18 +43,8 @@ _DELTA_FIELDS = {
 }
 
 
-class _Place(NamedTuple):
-    """How far a request has been written."""
-
-    checksum: int
-    has_tools: bool
-    was_assistant: bool | None = None
-    may_mark: bool = False  # the last block was saved history, and no thinking
-    is_marked: bool = False
-
-
 class Messages(Adapter):
-    """A piece is a message's content blocks; its `extra` is the same with the thinking."""
+    """An encoded message is its content blocks; its `extra` is the same with the thinking."""
 
     path = "/v1/messages"
 
@@ -67,21 +57,22 @@ class Messages(Adapter):
     def _tool(self, spec: ToolSpec) -> Json:
         return {"name": spec.name, "description": spec.description, "input_schema": portable(spec.parameters)}
 
-    def begin(self, prompt: Prompt, progress: Progress) -> tuple[bytes, Reader]:
+    def begin(self, prompt: Prompt, progress: Progress) -> tuple[bytes, ReplyParser]:
         preamble = self._tools(prompt.tools)
         if prompt.system.strip():
             preamble += b',"system":[%b]' % dumps(_text(prompt.system) | {"cache_control": _CACHE})
-        parts, end = self._spliced(
-            prompt.messages, self._extend, _Place(crc32(preamble), bool(prompt.tools)), b""
-        )
+        parts, checksum = self._history(prompt.messages, crc32(preamble), bool(prompt.tools))
         parts[0] = b'%b%b,"messages":[%b' % (self._start, preamble, parts[0].removeprefix(b"]},"))
-        return b"".join([*parts, b"]}]}"]), _Reader(self.source, progress, end.checksum)
+        return b"".join([*parts, b"]}]}"]), _Parser(self.source, progress, checksum)
 
-    def _extend(self, parts: list[bytes], messages: Sequence[Message], place: _Place) -> _Place:
-        checksum, has_tools, was_assistant, may_mark, is_marked = place
+    def _history(
+        self, messages: Sequence[Message], checksum: int, has_tools: bool
+    ) -> tuple[list[bytes], int]:
+        parts: list[bytes] = []
+        was_assistant, may_mark, is_marked = None, False, False
         for message in messages:
             is_in_words = not has_tools and (message.calls or message.call_id)
-            data, with_thinking = self.piece(self._in_words(message) if is_in_words else message)
+            data, with_thinking = self.encode(self._in_words(message) if is_in_words else message)
             if with_thinking and (message.opaque or {}).get("after") == checksum:
                 data = with_thinking
             if not data:
@@ -93,20 +84,20 @@ class Messages(Adapter):
             parts += (b"," if is_assistant == was_assistant else _OPENINGS[is_assistant], data)
             was_assistant, may_mark = is_assistant, bool(message.seq) and data is not with_thinking
             checksum = crc32(data, checksum)
-        return _Place(checksum, has_tools, was_assistant, may_mark, is_marked)
+        return parts, checksum
 
-    def _piece(self, message: Message) -> Piece:
+    def _encode(self, message: Message) -> EncodedMessage:
         if message.role == "assistant":
             plain = dumps(*_blocks(message, plain_layout(message)))
             layout = self.own_data(message).get("layout")
             is_sendable = plain or not message.seq  # thinking alone, only to end a pause
-            return Piece(plain, dumps(*_blocks(message, layout)) if layout and is_sendable else b"")
+            return EncodedMessage(plain, dumps(*_blocks(message, layout)) if layout and is_sendable else b"")
         text, attached = media.split(message, self.endpoint)
         content = [_text(text), *map(_media, attached)]
         if message.role == "user":
-            return Piece(dumps(*content))
+            return EncodedMessage(dumps(*content))
         result = {"type": "tool_result", "tool_use_id": message.call_id, "is_error": message.is_error}
-        return Piece(dumps(result | {"content": content if attached else text}))
+        return EncodedMessage(dumps(result | {"content": content if attached else text}))
 
     def _in_words(self, message: Message) -> Message:
         """Tool blocks are refused in a request that offers no tools."""
@@ -136,7 +127,7 @@ def _blocks(message: Message, layout: list[Json]) -> list[Json]:
     ]
 
 
-class _Reader(Reader):
+class _Parser(ReplyParser):
     def __init__(self, source: str, progress: Progress, checksum: int) -> None:
         super().__init__(source, progress)
         self._checksum = checksum
@@ -165,7 +156,7 @@ class _Reader(Reader):
         elif kind == "message_stop":
             self._end()
         elif kind == "error":
-            raise failures.from_event(event.get("error"))
+            raise errors.from_event(event.get("error"))
 
     def _extend(self, index: int, field: str, delta: str) -> None:
         self._deltas[index].setdefault(field, []).append(delta)
@@ -177,11 +168,11 @@ class _Reader(Reader):
     def _end(self) -> None:
         self.has_reached_limit = self._stop_reason == "max_tokens"
         if self._stop_reason == "refusal":
-            raise failures.refused("refusal")
+            raise errors.refused("refusal")
         if self._stop_reason == "model_context_window_exceeded":
-            raise Failure("the reply filled the model's context", "overflow")
+            raise ProviderError("the reply filled the model's context", "overflow")
         if self._stop_reason == "schema_enforcement_failed":
-            raise Failure("the reply did not fit its schema")
+            raise ProviderError("the reply did not fit its schema")
         fresh, output, read, written = (
             count(self._counts.get(f"{name}_tokens"))
             for name in ("input", "output", "cache_read_input", "cache_creation_input")

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from bonnie.models import failures, media
-from bonnie.models.adapter import (
+from bonnie.models import errors
+from bonnie.models.formats import media
+from bonnie.models.formats.base import (
     Adapter,
-    Piece,
-    Reader,
+    EncodedMessage,
+    ReplyParser,
     count,
     dumps,
     joined,
@@ -17,8 +18,8 @@ from bonnie.models.adapter import (
     replayed,
     result_text,
 )
+from bonnie.models.formats.schemas import portable
 from bonnie.models.providers import PDF
-from bonnie.models.schemas import portable
 from bonnie.protocols import Progress, Prompt, ToolSpec
 from bonnie.values import Json, Message, Usage, present
 
@@ -27,7 +28,7 @@ _USER_TEXT = b'{"role":"user","content":"'
 
 
 class Chat(Adapter):
-    """A tool message holds only text. Its piece's `extra` is a user message with its media."""
+    """A tool message holds only text. Its `extra` is a user message with its media."""
 
     path = "/chat/completions"
 
@@ -47,25 +48,20 @@ class Chat(Adapter):
         about = {"name": spec.name, "description": spec.description, "parameters": parameters}
         return {"type": "function", "function": about}
 
-    def begin(self, prompt: Prompt, progress: Progress) -> tuple[bytes, Reader]:
-        parts: list[bytes] = []
-        media_left: tuple[bytes, ...] = ()
+    def begin(self, prompt: Prompt, progress: Progress) -> tuple[bytes, ReplyParser]:
+        parts = self._history(prompt.messages)
         if self.endpoint.provider in ("llamacpp", "vllm"):
-            media_left = self._extend(parts, prompt.messages, media_left)
-            parts = _alternating([*parts, *media_left])
-        else:
-            parts, media_left = self._spliced(prompt.messages, self._extend, media_left, b",")
-            parts += media_left
+            parts = _alternating(parts)
         if prompt.system.strip():
             parts.insert(0, dumps({"role": "system", "content": prompt.system}))
         body = b'%b%b,"messages":[%b]}' % (self._start, self._tools(prompt.tools), b",".join(parts))
-        return body, _Reader(self.source, progress)
+        return body, _Parser(self.source, progress)
 
-    def _extend(
-        self, parts: list[bytes], messages: Sequence[Message], after_results: tuple[bytes, ...]
-    ) -> tuple[bytes, ...]:
+    def _history(self, messages: Sequence[Message]) -> list[bytes]:
+        parts: list[bytes] = []
+        after_results: tuple[bytes, ...] = ()
         for message in messages:
-            data, extra = self.piece(message)
+            data, extra = self.encode(message)
             if message.role != "tool":
                 parts += after_results
                 after_results = ()
@@ -73,17 +69,19 @@ class Chat(Adapter):
                 parts.append(data)
             if extra:
                 after_results += (extra,)
-        return after_results
+        return [*parts, *after_results]
 
-    def _piece(self, message: Message) -> Piece:
+    def _encode(self, message: Message) -> EncodedMessage:
         if message.role == "assistant":
-            return Piece(dumps(self._assistant(message)) if message.calls or message.text.strip() else b"")
+            return EncodedMessage(
+                dumps(self._assistant(message)) if message.calls or message.text.strip() else b""
+            )
         text, attached = media.split(message, self.endpoint)
         if message.role == "user":
-            return Piece(_user(text, attached))
+            return EncodedMessage(_user(text, attached))
         result = {"role": "tool", "tool_call_id": message.call_id, "content": result_text(message, text)}
         caption = f"[attachment] From the result of {message.call_id}:"
-        return Piece(dumps(result), _user(caption, attached) if attached else b"")
+        return EncodedMessage(dumps(result), _user(caption, attached) if attached else b"")
 
     def _assistant(self, message: Message) -> Json:
         own, provider = self.own_data(message), self.endpoint.provider
@@ -137,7 +135,7 @@ class _Call:
     extra_content: Any = None
 
 
-class _Reader(Reader):
+class _Parser(ReplyParser):
     def __init__(self, source: str, progress: Progress) -> None:
         super().__init__(source, progress)
         self._calls: list[_Call] = []
@@ -149,7 +147,7 @@ class _Reader(Reader):
 
     def on_event(self, event: Json) -> None:
         if error := event.get("error"):
-            raise failures.from_event(error)
+            raise errors.from_event(error)
         if usage := event.get("usage"):
             details = usage.get("prompt_tokens_details") or {}
             self.usage = Usage(
@@ -204,9 +202,9 @@ class _Reader(Reader):
     def on_done(self) -> None:
         self.has_reached_limit = self._finish_reason == "length"
         if self._finish_reason == "content_filter":
-            raise failures.refused("content_filter")
+            raise errors.refused("content_filter")
         if self._finish_reason in ("error", "abort", "insufficient_system_resource") or not self._has_choices:
-            raise failures.Failure("the provider broke off its reply")
+            raise errors.ProviderError("the provider broke off its reply")
         self.has_ended = True
 
     def _message(self) -> Message:

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from bonnie.models import media
-from bonnie.models.adapter import Adapter
-from bonnie.models.failures import Kind
+from bonnie.models.errors import Kind
+from bonnie.models.formats import media
+from bonnie.models.formats.base import Adapter
 from bonnie.values import Message
 
 StandIns = dict[Message, Message]
@@ -37,10 +37,10 @@ def keep(adapter: Adapter, stand_ins: StandIns) -> None:
 
 def drop_oldest_media(adapter: Adapter, messages: Sequence[Message]) -> None:
     """Keeps a request under the providers' limits, however many files a conversation has gathered."""
-    room = media.MEDIA_IN_A_REQUEST
+    room = media.MAX_REQUEST_MEDIA_BYTES
     for message in reversed(_with_media(adapter, messages)):
         sizes = [len(file.data) for file in message.files]
-        room -= sum(size for size in sizes if size <= media.LARGEST_MEDIA)
+        room -= sum(size for size in sizes if size <= media.MAX_MEDIA_BYTES)
         if room < 0:
             keep(adapter, {message: _without_files(message, "the conversation's files are too large in all")})
 
