@@ -1,10 +1,35 @@
-"""Keeps configured credentials out of prompts, the journal, logs and errors."""
+"""Keeps credentials out of prompts, the journal, logs and errors."""
 
 import json
+import re
 import traceback
+from functools import lru_cache
+from urllib.parse import quote
 
-# Replacing a shorter value would mangle ordinary words, such as a placeholder key "none".
+MASK = "[redacted]"
+# A shorter value turns up inside other words, so it is replaced only where it stands alone.
 SHORTEST_SECRET = 8
+
+# No pattern here crosses a quote or a backslash, so that scrubbed JSON is still JSON.
+_URL_LOGIN = re.compile(
+    r"""://(?:
+        (?P<user>[^\s:/?\#"\\\[]{0,128}:)
+        (?!\d{1,5}[/?\#,;|)>])                      # a port
+        (?!(?:\$?\{\w*\}|\$[A-Z_]+|<\w+>)@)         # a template's blank
+        (?:[^\s/"\\]{1,512}|[\w+/=]{1,512})
+      | [\w-]{20,512}                               # a token in place of a user
+    )@""",
+    re.VERBOSE,
+)
+_URL_PARAMETER = re.compile(
+    r"(?i)([?&;](?:password|passwd|pwd|api_?key|client_secret)=)(?![{$<])[^\s&#;\"'\\)>]+"
+)
+# A reply may hold a signed link on purpose. An exception's text never does.
+_NAMED_IN_ERROR = re.compile(
+    r"(?i)((?:[?&][\w-]{0,32}(?:key|token|secret|sig|signature)|password)=)[^\s&\"'\\]+"
+)
+_LABEL = r"(?i:key|token|secret|password|bearer)(?: is)?[\s\"'\\:=]{1,6}"
+_ESCAPED_BYTES = re.compile("[\udc80-\udcff]+")
 
 _secrets: tuple[str, ...] = ()
 
@@ -12,25 +37,57 @@ _secrets: tuple[str, ...] = ()
 def keep_secret(value: str) -> str:
     """Have `scrub` remove this value from now on. Returns it, for use in an assignment."""
     global _secrets
-    if len(value) >= SHORTEST_SECRET and value not in _secrets:
-        # A private key's line breaks, or a password's quotes, are escaped in a tool's JSON result.
-        spellings = {value, json.dumps(value)[1:-1], json.dumps(value, ensure_ascii=False)[1:-1]}
+    if value not in _secrets and value.strip().lower() not in ("", "none", "null", "true", "false"):
+        text = well_formed(value)
+        # A private key's line breaks, or a password's quotes, are escaped in JSON, a repr or a URL.
+        quoted = (json.dumps(text), json.dumps(text, ensure_ascii=False), repr(text))
+        spellings = {text, quote(text, safe=""), *(each[1:-1] for each in quoted)}
         _secrets = tuple(sorted({*_secrets, *spellings}, key=len, reverse=True))
     return value
 
 
 def scrub(text: str) -> str:
     """The text without credentials, and without lone surrogates, which no encoder accepts."""
+    text = well_formed(text)
     for secret in _secrets:
-        text = text.replace(secret, "[redacted]")
-    return text if text.isascii() else text.encode("utf-8", "replace").decode()
+        if secret in text:
+            is_long = len(secret) >= SHORTEST_SECRET
+            text = text.replace(secret, MASK) if is_long else _short(secret).sub(rf"\1{MASK}", text)
+    if "://" in text:
+        text = _URL_PARAMETER.sub(rf"\1{MASK}", _URL_LOGIN.sub(rf"://\g<user>{MASK}@", text))
+    return text
+
+
+def well_formed(text: str) -> str:
+    """Under an ASCII locale, Python spells the UTF-8 of variables and file names as lone surrogates."""
+    if text.isascii():
+        return text
+    text = _ESCAPED_BYTES.sub(
+        lambda run: run[0].encode(errors="surrogateescape").decode(errors="surrogateescape"), text
+    )
+    return text.encode(errors="replace").decode()
 
 
 def describe(error: BaseException) -> str:
     """An exception as `Type: message`, safe to save or show."""
-    return scrub(f"{type(error).__name__}: {error}".removesuffix(": "))
+    try:
+        message = _NAMED_IN_ERROR.sub(rf"\1{MASK}", scrub(str(error)))
+    except Exception:  # its own __str__ is broken
+        message = ""
+    for secret in _secrets:
+        if 4 <= len(secret) < SHORTEST_SECRET:
+            message = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", MASK, message)
+    return f"{type(error).__name__}: {message}".removesuffix(": ")
 
 
 def whereabouts(error: BaseException) -> str:
     """An exception's type and stack for a log. Its message may quote a user, so it is left out."""
     return scrub(f"{type(error).__name__}\n{''.join(traceback.format_tb(error.__traceback__))}".rstrip())
+
+
+@lru_cache(maxsize=256)
+def _short(secret: str) -> re.Pattern[str]:
+    """Masking a plain word or number in ordinary prose would give it away, so that needs a label."""
+    is_plain = len(secret) < 4 or re.fullmatch(r"[A-Z]?[a-z]+|[A-Z]+|\d+", secret)
+    before = _LABEL if is_plain else r"(?<![^\W_])|\\[nrt]"
+    return re.compile(rf"({before}){re.escape(secret)}(?![^\W_])")

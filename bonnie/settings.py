@@ -8,7 +8,7 @@ from pathlib import Path
 from dotenv import load_dotenv
 
 from bonnie.errors import ConfigError
-from bonnie.redaction import keep_secret
+from bonnie.redaction import keep_secret, well_formed
 
 
 def read_text(path: Path) -> str:
@@ -24,11 +24,23 @@ def read_text(path: Path) -> str:
 def load_env(folder: str | os.PathLike[str] = ".") -> None:
     """Add the folder's `.env`, if it has one, to the environment. What is already set wins."""
     if (path := Path(folder, ".env")).is_file():
-        load_dotenv(stream=io.StringIO(read_text(path)))
+        try:
+            load_dotenv(stream=io.StringIO(for_system(read_text(path))))
+        except ValueError as error:
+            raise ConfigError(f"{path} has a line that cannot be a variable: {error}. Remove it.") from None
+
+
+def for_system(text: str) -> str:
+    """Text for a variable, a file name or a command. Where the locale cannot spell it, it goes as UTF-8."""
+    try:
+        os.fsencode(text)
+    except UnicodeEncodeError:
+        return os.fsdecode(text.encode(errors="surrogateescape"))
+    return text
 
 
 def setting(given: str | None, variable: str, default: str = "") -> str:
-    return (given or os.environ.get(variable, "")).strip() or default
+    return well_formed(given or os.environ.get(variable, "")).strip() or default
 
 
 def secret(given: str | None, variable: str) -> str:
@@ -37,4 +49,4 @@ def secret(given: str | None, variable: str) -> str:
 
 
 def journal_folder(given: str | os.PathLike[str] | None = None) -> Path:
-    return Path(given or setting(None, "BONNIE_JOURNAL", ".bonnie")).expanduser().absolute()
+    return Path(given or os.environ.get("BONNIE_JOURNAL", "").strip() or ".bonnie").expanduser().absolute()

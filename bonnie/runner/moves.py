@@ -16,7 +16,7 @@ from bonnie.runner.runs import RunRow
 from bonnie.runner.transcript import Transcript
 from bonnie.stopping import Stop
 from bonnie.tools.results import capped, run_tool
-from bonnie.tools.tool import ChannelName, ToolContext, ToolOutput
+from bonnie.tools.tool import ChannelName, ToolContext
 from bonnie.transactions import Transaction
 from bonnie.values import Json, Message, ToolCall, Usage, new_id, present
 
@@ -183,10 +183,7 @@ class Moves:
         )
         about = _about(call) | {"ToolArgs": call.arguments}
         self._emit("tool_execution_start", about)
-        try:
-            result = self.setup.call_host(run_tool, execution.plan.tool, context, execution.plan.arguments)
-        except Exception as error:  # from the host's teardown, where a session may commit
-            result = ToolOutput(describe(error), is_error=True)
+        result = run_tool(execution.plan.tool, context, execution.plan.arguments, self.setup.host_context)
         result = capped(result, self._kit.limits.result_bytes)
         self._emit(
             "tool_result", about | {"Result": result.text, "IsError": result.is_error, "Metadata": None}

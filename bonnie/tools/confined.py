@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from bonnie.errors import ToolError
+from bonnie.settings import for_system
 from bonnie.values import new_id
 
 MOST_LINKS = 40
@@ -104,7 +105,7 @@ class Root:
             with ExitStack() as cleanup:
                 folders = [os.open(self.folder, os.O_RDONLY | os.O_DIRECTORY)]
                 cleanup.callback(_close_down_to, folders, 0)
-                yield self._walk(path, folders, make_folders)
+                yield self._walk(for_system(path), folders, make_folders)
         except OSError as error:
             raise ToolError(f"{path}: {error.strerror}.") from None
 

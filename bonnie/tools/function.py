@@ -25,7 +25,13 @@ _OPTIONS = "_bonnie_tool"
 def tool(function: Function, /, **options: Any) -> Function: ...
 @overload
 def tool(
-    *, name: str = "", description: str = "", approval: bool | Approval = False, on_crash: OnCrash = "ask"
+    *,
+    name: str = "",
+    description: str = "",
+    approval: bool | Approval = False,
+    on_crash: OnCrash = "ask",
+    timeout: float | None = None,
+    parallel: bool = False,
 ) -> Callable[[Function], Function]: ...
 def tool(
     function: Any = None,
@@ -35,6 +41,8 @@ def tool(
     description: str = "",
     approval: bool | Approval = False,
     on_crash: OnCrash = "ask",
+    timeout: float | None = None,
+    parallel: bool = False,
     **unknown: Any,
 ) -> Any:
     """Give a function its tool settings. It can still be called as before.
@@ -43,8 +51,12 @@ def tool(
     `ctx.idempotency_key`, or `report` to the model that its effect is unknown.
     """
     if unknown:
-        raise ConfigError(f"@tool has no setting {min(unknown)}. It takes approval, on_crash and name.")
-    options = {"name": name, "description": description, "approval": approval, "on_crash": on_crash}
+        raise ConfigError(
+            f"@tool has no setting {min(unknown)}. "
+            " It takes name, description, approval, on_crash, timeout and parallel."
+        )
+    options: Json = {"name": name, "description": description, "approval": approval, "on_crash": on_crash}
+    options |= {"timeout": timeout, "parallel": parallel}
 
     def decorate(plain: Any) -> Any:
         # A wrapper, so that one function can be two tools with different settings.
@@ -64,7 +76,8 @@ def from_function(function: Callable[..., Any]) -> Tool:
     name = options.get("name") or getattr(function, "__name__", "")
     if not callable(function) or not name:
         raise ConfigError(f"{function!r} is not a tool. Give a named function with typed parameters.")
-    if inspect.iscoroutinefunction(inspect.unwrap(function)):
+    original = inspect.unwrap(function)
+    if inspect.iscoroutinefunction(original) or inspect.isasyncgenfunction(original):
         raise ConfigError(f"The tool {name} is async. Make it a plain function: tools run on threads.")
     context_names, model, schema = _signature(name, function)
 
@@ -82,6 +95,8 @@ def from_function(function: Callable[..., Any]) -> Tool:
         run=lambda context, arguments: function(**arguments, **dict.fromkeys(context_names, context)),
         approval=as_approval(options.get("approval")),
         on_crash=options.get("on_crash", "ask"),
+        timeout=options.get("timeout"),
+        parallel=options.get("parallel", False),
     )
 
 

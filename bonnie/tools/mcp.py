@@ -21,6 +21,7 @@ from bonnie.protocols import ToolSpec
 from bonnie.redaction import scrub
 from bonnie.tools import options
 from bonnie.tools.reading import LARGEST_MEDIA
+from bonnie.tools.results import EFFECT_UNKNOWN
 from bonnie.tools.tool import Approval, OnCrash, Tool, ToolContext, ToolOutput, as_approval
 from bonnie.values import File, Json
 
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("bonnie")
 
+CALL_SECONDS = 60
 START_SECONDS = 30
 RETRY_SECONDS = 5  # how long a turn waits for a server that has failed to start before
 
@@ -36,8 +38,8 @@ RETRY_SECONDS = 5  # how long a turn waits for a server that has failed to start
 class MCP:
     """A server for `tools=`: a URL (streamable HTTP), or a command (stdio). It starts at first use.
 
-    `only` keeps the named tools. `approval` and `on_crash` are one setting for every tool, or a dict by
-    name with "*" for the rest. All three use the server's own names, without `prefix`.
+    `only` keeps the named tools. `approval`, `on_crash`, `timeout` and `parallel` are one setting for every
+    tool, or a dict by name with "*" for the rest. All use the server's own names, without `prefix`.
     """
 
     def __init__(
@@ -50,7 +52,8 @@ class MCP:
         on_crash: OnCrash | Mapping[str, OnCrash] = "ask",
         env: Mapping[str, str] | None = None,
         headers: Mapping[str, str] | None = None,
-        timeout: float = 60,
+        timeout: float | Mapping[str, float] | None = None,
+        parallel: bool | Mapping[str, bool] = False,
     ) -> None:
         if find_spec("mcp") is None:
             raise ConfigError("MCP needs an extra package. Install it with `pip install 'bonnie[mcp]'`.")
@@ -64,10 +67,11 @@ class MCP:
             raise ConfigError(f"MCP(only=) takes a list. Write [{only!r}].")
         if not re.fullmatch(r"[A-Za-z0-9_-]{0,32}", prefix):
             raise ConfigError(f"MCP(prefix={prefix!r}) is not usable. Use up to 32 letters, digits, _ and -.")
-        options.require_positive("MCP", timeout=timeout)
         self._only = None if only is None else set(only)
         self._prefix, self._approval, self._on_crash, self._timeout = prefix, approval, on_crash, timeout
-        for name in (*options.named_tools(approval), *options.named_tools(on_crash), "*"):
+        self._parallel = parallel
+        self._named = set().union(*map(options.named_tools, (approval, on_crash, timeout, parallel)))
+        for name in (*self._named, "*"):
             if name != "*" and self._only is not None and name not in self._only:
                 raise ConfigError(f"MCP has a setting for {name}, which only= leaves out. Check the name.")
             self._as_tool(name, "", {})  # checks the settings
@@ -120,8 +124,7 @@ class MCP:
     def _chosen(self, listed: Sequence[Any]) -> list[Tool]:
         offered = {each.name: each for each in listed}
         # A misspelt name must not leave the tool that was meant unguarded.
-        named = options.named_tools(self._approval) | options.named_tools(self._on_crash)
-        if unknown := named - set(offered):
+        if unknown := self._named - set(offered):
             raise ConfigError(
                 f"MCP has a setting for {min(unknown)}, but the server {self._label} has no such tool."
                 f" It has: {', '.join(offered)[:500]}."
@@ -137,27 +140,42 @@ class MCP:
     def _as_tool(self, name: str, description: str, schema: Json) -> Tool:
         """The server's annotations are not read: only the host says what is safe."""
         schema = {"type": "object", "properties": {}} | json.loads(scrub(json.dumps(schema)))
+        if (timeout := options.for_tool(self._timeout, name, None)) is not None:
+            options.require_positive("MCP", timeout=timeout)
         return Tool(
             spec=ToolSpec(model_name(self._prefix + name), scrub(description), schema),
             parse=partial(_checked, name, schema),
             run=partial(self._call, name),
             approval=as_approval(options.for_tool(self._approval, name, False)),
             on_crash=options.for_tool(self._on_crash, name, "ask"),
+            # The connection keeps the time itself. The runner's limit must leave room for a start as well.
+            timeout=timeout and timeout + START_SECONDS,
+            parallel=options.for_tool(self._parallel, name, False),
         )
 
     def _call(self, name: str, context: ToolContext, arguments: Json) -> ToolOutput:
-        from bonnie.tools.mcp_connection import Lost
+        from bonnie.tools.mcp_connection import Lost, SessionExpired
 
+        seconds = options.for_tool(self._timeout, name, None) or CALL_SECONDS
+        for _ in range(2):
+            try:
+                connection = self._ready(context)
+                return _as_output(
+                    connection.call(name, arguments, context.idempotency_key, seconds, context._stop)
+                )
+            except SessionExpired:
+                continue  # the server ran nothing, and asks for a new session
+            except Lost as lost:
+                raise ToolError(f"The MCP server {lost}. {EFFECT_UNKNOWN}") from None
+        raise ToolError("The MCP server forgets each session at once, so the call was not run.")
+
+    def _ready(self, context: ToolContext) -> "Connection":
         connection = self._connection()
         while not connection.settled.wait(0.05):
             context._stop.check()
         if connection.fault:
             raise ToolError(f"The MCP server is not available, so the call was not sent: {connection.fault}")
-        meta = {"bonnie/idempotency_key": context.idempotency_key}
-        try:
-            return _as_output(connection.call(name, arguments, meta, self._timeout, context._stop))
-        except Lost as lost:
-            raise ToolError(f"The MCP server {lost}. Whether the call took effect is unknown.") from None
+        return connection
 
 
 def model_name(name: str) -> str:
@@ -216,7 +234,11 @@ def _as_output(result: Any) -> ToolOutput:
             texts.append(f"{block.name}: {block.uri}")
         else:
             media_type = part.mime_type or "application/octet-stream"
-            data = base64.b64decode(part.blob if block.type == "resource" else part.data)
+            try:
+                data = base64.b64decode(part.blob if block.type == "resource" else part.data)
+            except ValueError:
+                texts.append(f"[A file of type {media_type} is left out: it is not valid base64.]")
+                continue
             if len(data) + sum(len(file.data) for file in files) > LARGEST_MEDIA:
                 texts.append(f"[A file of type {media_type} is left out: a result may hold 5 MiB of files.]")
             else:

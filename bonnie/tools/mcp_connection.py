@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import json
 import logging
 import os
 import threading
@@ -15,10 +16,18 @@ from mcp import Client, StdioServerParameters
 from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
-from mcp_types import CallToolResult, Implementation, Tool, ToolListChangedNotification
+from mcp_types import (
+    INVALID_PARAMS,
+    METHOD_NOT_FOUND,
+    CallToolResult,
+    Implementation,
+    Tool,
+    ToolListChangedNotification,
+)
 
 from bonnie.errors import ToolError
 from bonnie.redaction import describe, scrub
+from bonnie.settings import for_system
 from bonnie.stopping import Stop
 from bonnie.tools.tether import tethered
 from bonnie.values import Json
@@ -27,6 +36,7 @@ from bonnie.workers import spawn
 
 MOST_PAGES = 100
 CLOSE_SECONDS = 10
+KEY = "bonnie/idempotency_key"
 
 
 def _without_quotation(record: logging.LogRecord) -> bool:
@@ -42,7 +52,22 @@ logging.getLogger("httpx2").addFilter(lambda record: record.threadName != "bonni
 
 
 class Lost(Exception):
-    """The server died or hung during a call."""
+    """No usable answer came, so the call may have run."""
+
+
+class SessionExpired(Exception):
+    """The server no longer knows this connection, and did not run the call."""
+
+
+def _failure(error: MCPError, status: int) -> Exception:
+    """Only a refusal shows that nothing ran. A gateway's error says nothing of the server behind it."""
+    if status >= 500 or status in (408, 499):
+        return Lost(f"or its gateway answered HTTP {status} ({error})")
+    if status:
+        return ToolError(f"The MCP server refused the call with HTTP {status}: {error}")
+    if error.code in (INVALID_PARAMS, METHOD_NOT_FOUND):
+        return ToolError(f"The MCP server reports an error: {error}")
+    return Lost(f"reports an error: {str(error).rstrip('.')}")
 
 
 @dataclass(frozen=True)
@@ -66,6 +91,7 @@ class Connection:
         self._client: Client | None = None
         self._lock = threading.Lock()
         self._calls = 0
+        self._statuses: dict[str, int] = {}  # the HTTP status of each call in flight, by its key
         self._is_retired = False
         self._last_words = b""
         self._loop = asyncio.new_event_loop()
@@ -77,11 +103,12 @@ class Connection:
     def is_usable(self) -> bool:
         return not self._is_retired and self._thread.is_alive()
 
-    def call(self, name: str, arguments: Json, meta: Any, seconds: float, stop: Stop) -> CallToolResult:
+    def call(self, name: str, arguments: Json, key: str, seconds: float, stop: Stop) -> CallToolResult:
         with self._lock:
             if self._is_retired or self._client is None:
                 raise ToolError("The MCP server is starting again. The call was not sent.")
-            request = self._client.call_tool(name, arguments, meta=meta)
+            request = self._client.call_tool(name, arguments, meta={KEY: key})  # type: ignore[arg-type]
+            self._statuses[key] = 0
             future = asyncio.run_coroutine_threadsafe(request, self._loop)
             self._calls += 1
         try:
@@ -90,16 +117,22 @@ class Connection:
         except TimeoutError:
             self._is_retired = True
             raise Lost(f"gave no answer within {seconds:g} seconds") from None
-        except (concurrent.futures.CancelledError, ConnectionClosedError, SessionNotFoundError):
+        except SessionNotFoundError:
+            self._is_retired = True
+            raise SessionExpired from None
+        except (concurrent.futures.CancelledError, ConnectionClosedError):
             stop.check()
             self._is_retired = True
             raise Lost("was lost during the call") from None
         except MCPError as error:
-            raise ToolError(f"The MCP server reports an error: {error}") from None
+            raise _failure(error, self._statuses.get(key, 0)) from None
+        except Exception as error:
+            raise Lost(f"sent an answer that cannot be used ({type(error).__name__})") from None
         finally:
             future.cancel()
             with self._lock:
                 self._calls -= 1
+                self._statuses.pop(key, None)
                 is_last = self._is_retired and not self._calls
             if is_last:  # one run's timeout does not cut off the calls of others
                 self.close()
@@ -165,6 +198,12 @@ class Connection:
         async def note_refusal(response: httpx2.Response) -> None:
             """The SDK's error leaves the status out, and with it the hint that a token is wrong."""
             self._last_words = b"HTTP %d" % response.status_code if response.is_error else b""
+            if response.is_error:
+                with suppress(ValueError, LookupError, TypeError, httpx2.StreamError):  # it was not a call
+                    if (
+                        key := json.loads(response.request.content)["params"]["_meta"][KEY]
+                    ) in self._statuses:
+                        self._statuses[key] = response.status_code
 
         hooks = {"response": [note_refusal]}
         async with (
@@ -175,7 +214,8 @@ class Connection:
 
     @asynccontextmanager
     async def _over_stdio(self) -> AsyncIterator[Any]:
-        (program, *arguments), variables = tethered(self._endpoint.command, self._endpoint.values)
+        command = list(map(for_system, self._endpoint.command))
+        (program, *arguments), variables = tethered(command, self._endpoint.values)
         server = StdioServerParameters(command=program, args=arguments, env=variables, cwd=self._endpoint.cwd)
         reading, writing = os.pipe()
         self._loop.add_reader(reading, self._read_errors, reading)

@@ -1,38 +1,176 @@
 """Runs a tool and turns whatever comes of it into text for the model."""
 
+import dataclasses
 import logging
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Set, ValuesView
+from contextlib import AbstractContextManager, nullcontext, suppress
+from enum import Enum
 from typing import Any
 
-from pydantic_core import to_json
+from pydantic import BaseModel
+from pydantic_core import to_json, to_jsonable_python
 
 from bonnie.errors import ToolError, TurnStopped
-from bonnie.redaction import describe, scrub, whereabouts
+from bonnie.redaction import describe, scrub, well_formed, whereabouts
+from bonnie.stopping import Stop
+from bonnie.tools.lazy import Unfinished, finish
 from bonnie.tools.tool import Tool, ToolContext, ToolOutput
 from bonnie.values import File, Json
 
 log = logging.getLogger("bonnie")
 
+EFFECT_UNKNOWN = "Whether the call took effect is unknown."
+DEEPEST = 100
 
-def run_tool(tool: Tool, context: ToolContext, arguments: Json) -> ToolOutput:
+
+def run_tool(
+    tool: Tool,
+    context: ToolContext,
+    arguments: Json,
+    host_context: Callable[[], AbstractContextManager[Any]] = nullcontext,
+) -> ToolOutput:
+    """Never raises: even `sys.exit()` is only this call's failure."""
+    output: ToolOutput | None = None
+    crash: BaseException | None = None
     try:
-        return _as_output(tool.run(context, arguments))
+        with host_context():
+            try:
+                output = _run(tool, context, arguments)
+            except BaseException as error:
+                output, crash = ToolOutput(describe(error), is_error=True), error
+                raise  # the host's teardown must see it, or it would commit half of the work
+    except BaseException as error:
+        log.warning("run=%s tool %s raised %s", context.run_id, tool.name, whereabouts(error))
+        if output is None:
+            return ToolOutput(f"The tool was not run: {describe(error)}", is_error=True)
+        if error is not crash:  # from the teardown, where a database session may commit
+            failure = f"{describe(error)}\nThat came from the clean-up after the tool ran. {EFFECT_UNKNOWN}"
+            return ToolOutput(f"{failure} The tool's own result: {output.text}", is_error=True)
+    assert output is not None
+    return output
+
+
+def _run(tool: Tool, context: ToolContext, arguments: Json) -> ToolOutput:
+    has_returned = False
+    try:
+        value = tool.run(context, arguments)
+        has_returned = True
+        return _Renderer(context._stop).output(value)
     except ToolError as error:
         return ToolOutput(str(error), is_error=True)
     except TurnStopped:
-        return ToolOutput("The call was stopped part of the way through.", is_error=True)
-    except BaseException as error:  # even sys.exit() is only this call's failure
-        log.warning("run=%s tool %s raised %s", context.run_id, tool.name, whereabouts(error))
-        return ToolOutput(describe(error), is_error=True)
+        return ToolOutput(f"The call was stopped part of the way through. {EFFECT_UNKNOWN}", is_error=True)
+    except Exception as error:
+        if not has_returned:
+            raise
+        log.warning("run=%s tool %s did not finish: %s", context.run_id, tool.name, whereabouts(error))
+        cause = str(error) if isinstance(error, Unfinished) else describe(error)
+        return ToolOutput(f"The tool did not finish: {cause}. {EFFECT_UNKNOWN}", is_error=True)
 
 
-def _as_output(value: Any) -> ToolOutput:
-    if isinstance(value, ToolOutput):
-        return value
-    if isinstance(value, File):
-        return ToolOutput(f"{value.filename} ({value.media_type})", files=[value])
-    if isinstance(value, str):
-        return ToolOutput(value)
-    return ToolOutput("Done." if value is None else to_json(value, fallback=str).decode())
+class _Renderer:
+    """Raises only for work that failed. A part that cannot be shown is replaced by a note."""
+
+    def __init__(self, stop: Stop) -> None:
+        self._stop = stop
+        self._files: list[File] = []
+        self._is_error = False
+        self._parents: set[int] = set()
+
+    def output(self, value: Any) -> ToolOutput:
+        value = finish(value, self._stop)
+        plain = self._plain(value)
+        if isinstance(plain, str) and isinstance(value, str | File | ToolOutput):
+            text = plain
+        else:
+            text = "Done." if value is None else to_json(plain).decode()
+        return ToolOutput(text, self._is_error, self._files or ())
+
+    def _plain(self, value: Any) -> Any:
+        if value is None or type(value) in (bool, int, float):
+            return value
+        if isinstance(value, str):
+            return well_formed(str.__str__(value))
+        if isinstance(value, bytes | bytearray | memoryview):
+            return bytes(value).decode(errors="backslashreplace")
+        if id(value) in self._parents:
+            return "[circular reference]"
+        if len(self._parents) >= DEEPEST:
+            return "[nested too deeply to show]"
+        self._parents.add(id(value))
+        try:
+            finished = finish(value, self._stop)
+            return self._parts(value) if finished is value else self._plain(finished)
+        finally:
+            self._parents.remove(id(value))
+
+    def _parts(self, value: Any) -> Any:
+        if isinstance(value, File):
+            return self._attach(value)
+        if isinstance(value, ToolOutput):
+            self._is_error |= bool(value.is_error)
+            self._plain(value.files)
+            return self._plain(value.text)
+        if isinstance(value, Mapping):
+            return {self._key(key): self._plain(each) for key, each in list(value.items())}
+        if isinstance(value, list | tuple | Set | deque | ValuesView):
+            return [self._plain(each) for each in list(value)]
+        if isinstance(value, Enum):
+            return self._plain(value.value)
+        if dataclasses.is_dataclass(value) and not hasattr(value, "__pydantic_serializer__"):
+            return {
+                each.name: self._plain(getattr(value, each.name, None)) for each in dataclasses.fields(value)
+            }
+        return self._serialized(value)
+
+    def _serialized(self, value: Any) -> Any:
+        failures: list[BaseException] = []
+
+        def unknown(part: Any) -> Any:
+            try:
+                finished = finish(part, self._stop)
+                return _text(part) if finished is part else self._plain(finished)
+            except BaseException as error:  # pydantic would pass it off as its own
+                failures.append(error)
+                return None
+
+        try:
+            plain = to_jsonable_python(value, fallback=unknown)
+        except Exception:
+            if any(isinstance(each, Iterator) for each in getattr(value, "__dict__", {}).values()):
+                raise  # perhaps from a generator, which cannot be run a second time
+            plain = self._plain(_dumped(value))
+        if failures:
+            raise failures[0]
+        return plain
+
+    def _key(self, key: Any) -> str:
+        plain = self._plain(key)
+        return plain if isinstance(plain, str) else to_json(plain).decode()
+
+    def _attach(self, file: File) -> str:
+        data: Any = file.data.encode(errors="replace") if isinstance(file.data, str) else file.data
+        name, media_type = _text(file.filename), _text(file.media_type or "application/octet-stream")
+        if not isinstance(data, bytes | bytearray | memoryview):
+            return f"[The tool ran, but its file {name} is left out: the data is not bytes.]"
+        self._files.append(File(name, media_type, bytes(data)))
+        return f"{name} ({media_type})"
+
+
+def _dumped(value: Any) -> Any:
+    """A value that JSON refused, in Python's terms where it has them."""
+    if isinstance(value, BaseModel):
+        with suppress(Exception):
+            return value.model_dump(by_alias=True, warnings=False)
+    return _text(value)
+
+
+def _text(value: Any) -> str:
+    try:
+        return well_formed(str(value))
+    except Exception:
+        return f"[The tool ran, but this {type(value).__name__} cannot be shown.]"
 
 
 def capped(output: ToolOutput, limit: int) -> ToolOutput:

@@ -11,6 +11,7 @@ from itertools import islice
 from typing import Any
 
 from bonnie.errors import ToolError
+from bonnie.redaction import well_formed
 from bonnie.stopping import Stop
 from bonnie.tools.confined import DEEPEST, Place
 from bonnie.tools.reading import PAGE_BYTES, as_text
@@ -62,7 +63,7 @@ def compile_glob(glob: str) -> Any:
 
 def printable(name: str) -> str:
     """A file's name may be any bytes."""
-    return name.encode(errors="replace").decode()
+    return well_formed(name)
 
 
 class _Enough(Exception):

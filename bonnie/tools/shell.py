@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from bonnie.settings import for_system
 from bonnie.stopping import Stop
 from bonnie.tools.tether import tethered
 from bonnie.tools.tool import ToolOutput
@@ -55,7 +56,7 @@ def run(command: list[str], environment: dict[str, str], cwd: Path, bounds: Boun
         resource.RLIMIT_FSIZE: bounds.file_mb * MIB,
         resource.RLIMIT_CORE: 0,
     }
-    arguments, variables = tethered(command, environment, limits)
+    arguments, variables = tethered(list(map(for_system, command)), environment, limits)
     output, deadline = Ends(), time.monotonic() + bounds.seconds
     stop.check()
 

@@ -59,7 +59,9 @@ def delegate_tool(subagents: Sequence[Subagent]) -> Tool:
         description=f"{plain.spec.description} Subagents:{roster}",
         parameters=plain.spec.parameters | {"properties": properties},
     )
-    return replace(plain, spec=spec, parse=parse, approval=_joint_approval(subagents), kind="delegate")
+    return replace(
+        plain, spec=spec, parse=parse, approval=_joint_approval(subagents), parallel=True, kind="delegate"
+    )
 
 
 def _joint_approval(subagents: Sequence[Subagent]) -> Approval | None:

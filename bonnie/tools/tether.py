@@ -25,7 +25,7 @@ def tethered(
     The program gets exactly `environment`, and `limits` as its resource limits.
     """
     orders = {"parent": os.getpid(), "environment": environment, "limits": list((limits or {}).items())}
-    return [sys.executable, "-I", "-S", __file__, *command], {ORDERS: json.dumps(orders)}
+    return [sys.executable, "-I", "-S", "-Xutf8", __file__, *command], {ORDERS: json.dumps(orders)}
 
 
 def _become(command: list[str], environment: dict[str, str], limits: list[tuple[int, int]]) -> None:

@@ -99,6 +99,8 @@ class Tool:
     parse: Callable[[Json], Json] = dict
     approval: Approval | None = None
     on_crash: OnCrash = "ask"
+    timeout: float | None = None  # seconds
+    parallel: bool = False  # whether it may run beside the calls next to it
     kind: Literal["function", "question", "approval", "delegate"] = "function"
 
     def __post_init__(self) -> None:
@@ -111,6 +113,11 @@ class Tool:
             raise ConfigError(
                 f'The tool {self.name} has on_crash={self.on_crash!r}. Use "ask", "retry" or "report".'
             )
+        is_number = isinstance(self.timeout, int | float) and not isinstance(self.timeout, bool)
+        if self.timeout is not None and not (is_number and 0 < self.timeout < 2**31):
+            raise ConfigError(f"The tool {self.name} has timeout={self.timeout!r}. Give seconds above zero.")
+        if not isinstance(self.parallel, bool):
+            raise ConfigError(f"The tool {self.name} has parallel={self.parallel!r}. Give True or False.")
 
     @property
     def name(self) -> str:
