@@ -1,7 +1,7 @@
 """The SQLite file: connections, migrations and group commit."""
 
-import errno
-import fcntl
+import atexit
+import logging
 import os
 import sqlite3
 import threading
@@ -12,21 +12,41 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from queue import SimpleQueue
+from typing import Any
 
 from sqlite_utils import Database
 
 from bonnie.errors import ConfigError, JournalUnavailable
+from bonnie.locks import DatabasePins, WriteLock
 from bonnie.transactions import Reader, Transaction
+
+log = logging.getLogger("bonnie")
 
 MIGRATIONS = {int(path.name[:3]): path for path in sorted(Path(__file__).parent.glob("migrations/*.sql"))}
 VERSION = max(MIGRATIONS)
 BUSY_SECONDS = 5  # how long a lock held by a foreign program is waited out
+WRITE_SECONDS = 10  # how long a writer waits for its turn
+MIGRATION_SECONDS = 600  # how long another process may take to migrate the file
 GROUP_SECONDS = 0.02  # how long a group takes new members before it commits
 URGENT_SHARE = 4  # urgent writers take all turns but one in this many, so that turns still end
 READERS = 8
 
-# The other errors of sqlite3 are mistakes in a statement, not faults of the file.
-_FAULTS = (sqlite3.OperationalError, sqlite3.DatabaseError)
+# The other error codes mean a mistake in a statement, which no waiting would cure.
+_FAULTS = {
+    getattr(sqlite3, f"SQLITE_{name}")
+    for name in (
+        "BUSY",
+        "CANTOPEN",
+        "CORRUPT",
+        "FULL",
+        "IOERR",
+        "NOMEM",
+        "NOTADB",
+        "PERM",
+        "PROTOCOL",
+        "READONLY",
+    )
+}
 
 
 class _Group:
@@ -53,14 +73,15 @@ class Journal:
     def _reset(self) -> None:
         self._mutex = threading.Lock()
         self._opening = threading.Lock()
-        self._opened = False
         self._writing = False
         self._waiting: deque[threading.Lock] = deque()
         self._urgent: deque[threading.Lock] = deque()
         self._turns_passed = 0
         self._group: _Group | None = None
         self._writer: Database | None = None
-        self._write_lock = -1
+        self._pins: DatabasePins | None = None  # set while the journal is open
+        self._has_logged_loss = False
+        self._reading = 0
         self._idle_readers: list[Database] = []
         self._reader_slots: SimpleQueue[None] = SimpleQueue()  # a semaphore, in C
         for _ in range(READERS):
@@ -69,7 +90,7 @@ class Journal:
     def open(self) -> None:
         """Create or migrate the file. Raises `ConfigError` if it cannot be used."""
         with self._opening:
-            if self._opened:
+            if self._pins:
                 return
             if not self._create and not self.path.is_file():
                 raise ConfigError(f"There is no journal in {self.folder}. Name its folder with --journal.")
@@ -78,39 +99,80 @@ class Journal:
                 if self.path.exists():
                     self._refuse_newer()
                 self.folder.chmod(0o700)
-                if self._write_lock < 0:
-                    self._write_lock = os.open(self.folder / "write.lock", os.O_RDWR | os.O_CREAT, 0o600)
-                self._migrate()
+                self._write_lock = WriteLock(self.folder)
+                db = self._connect()
+                try:
+                    self._migrate(db)
+                    self._pins = DatabasePins(self.path)
+                except BaseException:
+                    db.close()
+                    raise
+                self._idle_readers.append(db)
             except (OSError, sqlite3.Error) as error:
                 raise ConfigError(
                     f"The journal in {self.folder} cannot be used: {getattr(error, 'strerror', error)}."
                     " Set BONNIE_JOURNAL to a writable folder of its own."
                 ) from None
-            self._opened = True
 
     def close(self) -> None:
         """Close the connections that are not in use. The next use opens new ones."""
-        with self._mutex:
-            unused, self._idle_readers = self._idle_readers, []
-            if self._writer is not None and not self._writing:
-                unused.append(self._writer)
-                self._writer = None
-        for db in unused:
-            db.close()
+        with self._opening, self._mutex:
+            self._close_idle()
+            if self._writing or self._reading or self._pins is None or self._pins.displaced():
+                return
+            self._pins.close()
+            self._pins = None
+            # If this is the last connection of any process, SQLite folds the log into the file as it closes.
+            with suppress(sqlite3.Error), closing_database(self.path) as connection:
+                connection.execute("PRAGMA user_version").fetchall()
 
-    def __del__(self) -> None:
-        if self._write_lock >= 0:
-            os.close(self._write_lock)
+    def _close_idle(self) -> None:
+        while self._idle_readers:
+            self._idle_readers.pop().close()
+        if self._writer is not None and not self._writing:
+            self._writer.close()
+            self._writer = None
+
+    def check_files(self) -> None:
+        """Raises `JournalUnavailable` if what this process writes would not be found after a restart."""
+        with self._opening:
+            name = self._pins and self._pins.displaced()
+        if name:
+            cause = f"The journal's file {name} was deleted or replaced while in use. Restart the server."
+            if not self._has_logged_loss:
+                log.error("%s Its folder is %s.", cause, self.folder)
+            self._has_logged_loss = True
+            raise JournalUnavailable(cause)
+
+    def check_health(self) -> None:
+        """Raises `JournalUnavailable` with the cause, if no input could be saved. It waits for no writer."""
+        if self._pins is None:
+            try:
+                self.open()
+            except ConfigError:
+                raise JournalUnavailable("The journal cannot be opened. The server's log says why.") from None
+        self.check_files()
+        if (holder := self._write_lock.holder()) and holder[1] > WRITE_SECONDS:
+            raise self._blocked()
+
+    def _blocked(self) -> JournalUnavailable:
+        if (holder := self._write_lock.holder()) and holder[1] > 1:
+            return JournalUnavailable(
+                f"The process {holder[0]} has held the journal's write lock for {holder[1]:.0f} seconds."
+                " If it is stopped, continue it or kill it."
+            )
+        return JournalUnavailable(f"The journal was too busy to be written within {WRITE_SECONDS} seconds.")
 
     @contextmanager
     def read(self) -> Iterator[Reader]:
         """A snapshot. Keep it short and never nest two: there are only a few connections."""
-        self._require_open()
         self._reader_slots.get()
         with self._mutex:
+            self._reading += 1
             db = self._idle_readers.pop() if self._idle_readers else None
         try:
-            db = db or self._connect()
+            self._require_open()
+            db = db or self._reconnect()
             db.conn.execute("BEGIN")
             self._check_version(db)
             yield Reader(db)
@@ -126,6 +188,8 @@ class Journal:
                     with self._mutex:
                         self._idle_readers.append(db)
             finally:
+                with self._mutex:
+                    self._reading -= 1
                 self._reader_slots.put(None)
 
     @contextmanager
@@ -136,11 +200,13 @@ class Journal:
         for all. An `urgent` one, such as a webhook's acknowledgement waits for, passes the others.
         """
         self._require_open()
-        self._take_turn(urgent)
+        deadline = time.monotonic() + WRITE_SECONDS
+        self._take_turn(urgent, deadline)
         group = None
         try:
+            self._require_open()  # it may have been closed just before the turn was taken
             joining = self._group is not None
-            group = self._group or self._begin()
+            group = self._group or self._begin(deadline)
             db = self._writer
             assert db is not None
             tx = Transaction(db)
@@ -150,13 +216,13 @@ class Journal:
                 yield tx
                 tx.flush()
             except BaseException as error:
-                if joining and db.conn.in_transaction and type(error) not in _FAULTS:
+                if joining and db.conn.in_transaction and not _is_fault(error):
                     db.execute("ROLLBACK TO member")
                 else:
                     self._end(group, error)
                 raise
         except sqlite3.Error as error:
-            if type(error) in _FAULTS and self._group is not None:
+            if _is_fault(error) and self._group is not None:
                 self._end(self._group, error)
             raise _translated(error) from None
         finally:
@@ -166,7 +232,7 @@ class Journal:
                 with group.open:
                     pass
         if group.error is not None:
-            raise JournalUnavailable(f"The journal cannot be written: {group.error}.")
+            raise JournalUnavailable(f"The journal cannot be written: {str(group.error).rstrip('.')}.")
         for topic, value in tx.rings:
             self.on_ring(topic, value)
 
@@ -176,8 +242,12 @@ class Journal:
             db._db.conn.backup(copy)
 
     def _require_open(self) -> None:
-        if not self._opened:
+        if self._pins is None:
             self.open()
+
+    def _reconnect(self) -> Database:
+        self.check_files()  # or SQLite would make an empty file in a deleted one's place
+        return self._connect()
 
     def _connect(self) -> Database:
         connection = sqlite3.connect(
@@ -206,65 +276,79 @@ class Journal:
             " Upgrade Bonnie."
         )
 
-    def _migrate(self) -> None:
-        self._lock_file()
+    def _migrate(self, db: Database) -> None:
+        if _pragma(db, "user_version") == VERSION and _pragma(db, "journal_mode") == "wal":
+            return  # without the lock, so that a stopped writer holds up no start
+        if not self._write_lock.acquire(time.monotonic() + MIGRATION_SECONDS):
+            raise ConfigError(str(self._blocked()))
         try:
-            db = self._connect()
-            try:
-                version = db.execute("PRAGMA user_version").fetchone()[0]
-                db.execute("PRAGMA journal_mode = WAL").fetchall()
-                if steps := [path.read_text() for number, path in MIGRATIONS.items() if number > version]:
-                    script = "\n".join(steps)
-                    db.conn.executescript(f"BEGIN IMMEDIATE;{script}\nPRAGMA user_version={VERSION};COMMIT;")
-            except BaseException:
-                db.close()
-                raise
-            self._writer = db
+            version = _pragma(db, "user_version")
+            _pragma(db, "journal_mode = WAL")
+            if steps := [path.read_text() for number, path in MIGRATIONS.items() if number > version]:
+                script = "\n".join(steps)
+                db.conn.executescript(f"BEGIN IMMEDIATE;{script}\nPRAGMA user_version={VERSION};COMMIT;")
+            _pragma(db, "user_version")  # a read, which makes the log's files
         finally:
-            fcntl.lockf(self._write_lock, fcntl.LOCK_UN)
+            self._write_lock.release()
 
-    def _lock_file(self) -> None:
-        """Queue behind other processes' writers, whom SQLite's own busy handling would starve."""
-        while True:
-            try:
-                fcntl.lockf(self._write_lock, fcntl.LOCK_EX)
-                return
-            except OSError as error:
-                # The kernel sees processes, not threads, so two journals can look like a deadlock.
-                if error.errno != errno.EDEADLK:
-                    raise
-                time.sleep(0.001)
-
-    def _take_turn(self, urgent: bool) -> None:
+    def _take_turn(self, urgent: bool, deadline: float) -> None:
+        queue, turn = self._urgent if urgent else self._waiting, threading.Lock()
+        turn.acquire()
         with self._mutex:
             if not self._writing:
                 self._writing = True
                 return
-            turn = threading.Lock()
-            turn.acquire()
-            (self._urgent if urgent else self._waiting).append(turn)
-        turn.acquire()
+            queue.append(turn)
+        try:
+            if not turn.acquire(timeout=max(deadline - time.monotonic(), 0)):
+                raise self._blocked()
+        except BaseException:  # also Ctrl-C
+            with self._mutex:
+                if is_queued := turn in queue:
+                    queue.remove(turn)
+            if not is_queued:  # the turn came at the same moment
+                self._pass_turn()
+            raise
 
     def _pass_turn(self) -> None:
         group = self._group
-        is_last = not self._urgent and not self._waiting
-        if group is not None and (is_last or time.monotonic() - group.began > GROUP_SECONDS):
-            try:
-                self._commit()
-                self._end(group, None)
-            except sqlite3.Error as error:
-                self._end(group, error)
-        with self._mutex:
-            self._turns_passed += 1
-            if self._urgent and (self._turns_passed % URGENT_SHARE or not self._waiting):
-                self._urgent.popleft().release()
-            elif self._waiting:
-                self._waiting.popleft().release()
-            else:
-                self._writing = False
+        if group is not None and time.monotonic() - group.began <= GROUP_SECONDS:
+            with self._mutex:
+                if self._wake_next():  # it joins the group, and sees to the commit
+                    return
+        try:
+            if group is not None:
+                self._commit_group(group)
+        finally:
+            with self._mutex:
+                self._writing = self._wake_next()
 
-    def _begin(self) -> _Group:
-        self._lock_file()
+    def _wake_next(self) -> bool:
+        if not self._urgent and not self._waiting:
+            return False
+        self._turns_passed += 1
+        is_urgent = self._urgent and (self._turns_passed % URGENT_SHARE or not self._waiting)
+        (self._urgent if is_urgent else self._waiting).popleft().release()
+        return True
+
+    def _commit_group(self, group: _Group) -> None:
+        try:
+            self._commit()
+            self.check_files()
+        except BaseException as error:
+            self._end(group, error)
+            if not isinstance(error, sqlite3.Error | JournalUnavailable):
+                raise
+        else:
+            self._end(group, None)
+
+    def _begin(self, deadline: float) -> _Group:
+        self.check_files()
+        try:
+            if not self._write_lock.acquire(deadline):
+                raise self._blocked()
+        except OSError as error:
+            raise JournalUnavailable(f"The journal cannot be locked: {error.strerror}.") from None
         group = self._group = _Group()
         try:
             db = self._writer = self._writer or self._connect()
@@ -284,12 +368,12 @@ class Journal:
         if error is not None and self._writer is not None:
             with suppress(sqlite3.Error):
                 self._writer.conn.rollback()
-            if type(error) in _FAULTS:
+            if _is_fault(error):
                 self._writer.close()
                 self._writer = None
         group.error = error
         self._group = None
-        fcntl.lockf(self._write_lock, fcntl.LOCK_UN)
+        self._write_lock.release()
         group.open.release()
 
 
@@ -302,8 +386,16 @@ def closing_database(path: Path) -> Iterator[sqlite3.Connection]:
         connection.close()
 
 
+def _pragma(db: Database, text: str) -> Any:
+    return db.execute(f"PRAGMA {text}").fetchall()[0][0]
+
+
+def _is_fault(error: BaseException) -> bool:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF in _FAULTS
+
+
 def _translated(error: sqlite3.Error) -> Exception:
-    return JournalUnavailable(f"The journal cannot be used: {error}.") if type(error) in _FAULTS else error
+    return JournalUnavailable(f"The journal cannot be used: {error}.") if _is_fault(error) else error
 
 
 _journals: weakref.WeakSet[Journal] = weakref.WeakSet()
@@ -315,6 +407,12 @@ def _close_all() -> None:
         journal.close()
 
 
+def _close_connections() -> None:
+    for journal in _journals:
+        with journal._mutex:
+            journal._close_idle()
+
+
 def _forget_all() -> None:
     for journal in _journals:
         _inherited.append(journal._writer)  # closing it here would roll back the parent's transaction
@@ -322,4 +420,5 @@ def _forget_all() -> None:
 
 
 # An SQLite connection must not cross a fork.
-os.register_at_fork(before=_close_all, after_in_child=_forget_all)
+os.register_at_fork(before=_close_connections, after_in_child=_forget_all)
+atexit.register(_close_all)

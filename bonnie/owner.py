@@ -1,22 +1,24 @@
 """Holds the journal's lock, and with it starts and stops the runner and the services."""
 
 import logging
+import os
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
 from bonnie.errors import JournalUnavailable
+from bonnie.locks import OpenFile
 from bonnie.operations import disk
 from bonnie.protocols import Service
 from bonnie.redaction import whereabouts
 from bonnie.runner.core import Core
 from bonnie.runner.pool import Pool
 from bonnie.runner.relay import Relay, ring_once
-from bonnie.workers import spawn
+from bonnie.workers import NoThread, spawn
 
 log = logging.getLogger("bonnie")
 
@@ -107,7 +109,6 @@ class Owner:
         self._wake.set()
 
     def _run(self) -> None:
-        lock = FileLock(self._core.journal.folder / "owner.lock", thread_local=False, mode=0o600)
         while True:
             with self._mutex:
                 if self._quit:
@@ -115,21 +116,34 @@ class Owner:
                     self._thread = None
                     return
             try:
-                lock.acquire(blocking=False)
-            except (Timeout, OSError):
+                with self._lock():
+                    self._own_while_locked()
+            except (OSError, JournalUnavailable):
                 self._follow()
-            else:
-                try:
-                    self._own()
-                except JournalUnavailable:
-                    pass
-                except Exception as error:
-                    log.error("The journal's owner stopped on %s", whereabouts(error))
-                finally:
-                    self._use_relay(None)
-                    lock.release()
             if not self._quit:
                 self._sleep(LOCK_SECONDS)
+
+    @contextmanager
+    def _lock(self) -> Iterator[None]:
+        """Raises `OSError` if another process has it."""
+        journal = self._core.journal
+        journal.check_files()
+        # The folder is locked too, so that deleting the lock file lets no second owner in.
+        with closing(OpenFile(journal.folder, os.O_RDONLY)) as folder:
+            if not folder.try_lock():
+                raise BlockingIOError
+            with FileLock(journal.folder / "owner.lock", thread_local=False, mode=0o600, blocking=False):
+                yield
+
+    def _own_while_locked(self) -> None:
+        try:
+            self._own()
+        except JournalUnavailable:
+            pass
+        except Exception as error:
+            log.error("The journal's owner stopped on %s", whereabouts(error))
+        finally:
+            self._use_relay(None)
 
     def _sleep(self, seconds: float) -> None:
         self._wake.wait(seconds)
@@ -146,7 +160,7 @@ class Owner:
             self._relay.close()
         self._relay = None
         if listening is not None:
-            with suppress(OSError):  # without it, the polls do its work
+            with suppress(OSError, NoThread):  # without it, the polls do its work
                 self._relay = Relay(folder, hub, listening=listening)
                 hub.relay = self._relay.send
 
@@ -158,6 +172,7 @@ class Owner:
         pool.start()
         self._core.pool = pool
         services: list[Service] = []
+        unstarted: list[Service] = []
         try:
             while not self._quit and not pool.is_stopping:
                 with self._mutex:
@@ -166,9 +181,9 @@ class Owner:
                 if pool.only is None and not was_whole:
                     log.info("This process owns the journal in %s", core.journal.folder)
                     disk.warn(core.journal.folder)
-                    for service in core.services.values():
-                        services.append(service)
-                        _logged(service.start)
+                    unstarted = list(core.services.values())
+                while unstarted and _start(unstarted[0]):
+                    services.append(unstarted.pop(0))
                 pool.enforce_deadlines()
                 _logged(pool.poll)
                 self._sleep(POLL_SECONDS)
@@ -182,6 +197,19 @@ class Owner:
                     _logged(close)
             core.setup.tool_sets.clear()
             self._core.pool = None
+
+
+def _start(service: Service) -> bool:
+    """False if it must be tried again."""
+    try:
+        service.start()
+    except NoThread:
+        with suppress(Exception):  # undo the part that did start
+            service.stop()
+        return False
+    except Exception as error:
+        log.error("%s could not start: %s", type(service).__name__, whereabouts(error))
+    return True
 
 
 def _logged(action: Callable[[], object]) -> None:

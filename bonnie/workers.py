@@ -1,21 +1,64 @@
 """Threads for background work."""
 
 import logging
+import os
+import sys
 import threading
+import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 from bonnie.redaction import whereabouts
 
 log = logging.getLogger("bonnie")
 
 IDLE_SECONDS = 10
+START_PAUSES = (0.01, 0.05, 0.15)  # between tries to start a thread
+SHORTAGE_SECONDS = 5  # how long a refusal is reported
+
+_refused_at = float("-inf")
+
+
+class NoThread(RuntimeError):
+    """The system refuses to start a thread. The caller keeps the work, and tries again later."""
 
 
 def spawn(name: str, work: Callable[[], object]) -> threading.Thread:
-    thread = threading.Thread(target=work, name=f"bonnie-{name}", daemon=True)
-    thread.start()
-    return thread
+    global _refused_at
+    for pause in (0, *START_PAUSES):
+        if pause:
+            time.sleep(pause)
+        thread = threading.Thread(target=work, name=f"bonnie-{name}", daemon=True)
+        with suppress(RuntimeError):
+            thread.start()
+            return thread
+    if not is_short_of_threads():
+        log.error("The system refuses to start a thread (%s). Work waits until it does.", name)
+    _refused_at = time.monotonic()
+    raise NoThread("The system refuses to start a thread. Check the limits on processes and memory.")
+
+
+def is_short_of_threads() -> bool:
+    return time.monotonic() - _refused_at < SHORTAGE_SECONDS
+
+
+@contextmanager
+def ending_forks() -> Iterator[None]:
+    """Around the user's code. A child that it forks ends with the block, and never returns into Bonnie."""
+    parent, status = os.getpid(), 1
+    try:
+        yield
+        status = 0
+    except SystemExit as ending:
+        status = ending.code if isinstance(ending.code, int) else int(ending.code is not None)
+        raise
+    finally:
+        if os.getpid() != parent:
+            with suppress(Exception):
+                sys.stdout.flush()
+                sys.stderr.flush()
+            os._exit(status & 0xFF)
 
 
 class Workers:

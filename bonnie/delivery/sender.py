@@ -18,7 +18,7 @@ from bonnie.platforms.faults import Moved, PlatformError, Refused, TryLater
 from bonnie.redaction import whereabouts
 from bonnie.transactions import Transaction
 from bonnie.values import Json
-from bonnie.workers import Workers, spawn
+from bonnie.workers import NoThread, Workers, spawn
 
 log = logging.getLogger("bonnie")
 
@@ -89,7 +89,7 @@ class _Shift:
             began = time.thread_time()
             try:
                 pause = self._look()
-            except JournalUnavailable:
+            except (JournalUnavailable, NoThread):
                 pause = POLL_SECONDS
             # However long the backlog, looking at it takes a small share of the processor.
             time.sleep(min((time.thread_time() - began) * 10, 0.5))

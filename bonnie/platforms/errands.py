@@ -8,7 +8,7 @@ from bonnie.errors import BonnieError, TurnStopped
 from bonnie.platforms.faults import PlatformError, TryLater
 from bonnie.redaction import whereabouts
 from bonnie.stopping import Stop
-from bonnie.workers import Workers, spawn
+from bonnie.workers import NoThread, Workers, spawn
 
 log = logging.getLogger("bonnie")
 
@@ -36,7 +36,11 @@ class Errands:
             finally:
                 self._places.release()
 
-        self._workers.run(run)
+        try:
+            self._workers.run(run)
+        except NoThread:
+            self._places.release()
+            return False
         return True
 
 

@@ -15,7 +15,7 @@ from bonnie.runner.events import Hub
 from bonnie.runner.profile import Setup
 from bonnie.runner.transcript import Transcript
 from bonnie.runner.turn import Turn
-from bonnie.workers import Workers
+from bonnie.workers import NoThread, Workers
 
 log = logging.getLogger("bonnie")
 
@@ -58,6 +58,8 @@ class Pool:
                 self._cancel(run_id, turn_id)
             elif run_id not in self._active and run_id not in self._waiting:
                 self._offer(run_id)
+        with self._changed:
+            self._dispatch()
         if has_expired:
             with self._journal.transaction() as tx:
                 admission.reject_expired(tx)
@@ -147,6 +149,8 @@ class Pool:
                 return
             del self._waiting[run_id]
             self._launch(self._turn_for(run_id))
+            if run_id not in self._active:
+                return
 
     def _next(self) -> str | None:
         """Suspects go one at a time, and a last attempt goes alone, so that blame falls rightly."""
@@ -167,7 +171,10 @@ class Pool:
 
     def _launch(self, turn: Turn, *, only_to_cancel: bool = False) -> None:
         self._active[turn.run_id] = turn
-        self._workers.run(partial(self._work, turn, only_to_cancel))
+        try:
+            self._workers.run(partial(self._work, turn, only_to_cancel))
+        except NoThread:
+            del self._active[turn.run_id]  # the poll offers it again
 
     def _work(self, turn: Turn, only_to_cancel: bool) -> None:
         has_ended = False
