@@ -24,6 +24,7 @@ from bonnie.models import resolve_model
 from bonnie.owner import Owner
 from bonnie.protocols import ChatModel, Workspaces
 from bonnie.redaction import scrub
+from bonnie.runner.approvers import Refresher
 from bonnie.runner.core import Core
 from bonnie.runner.profile import Profile, Setup, collect_tools
 from bonnie.tools.human import human_tools
@@ -105,6 +106,7 @@ class Bonnie:
             host_context=self._host_context,
         )
         core = Core(book, setup)
+        core.services["approvers"] = Refresher(core)
         self._owner = Owner(core)
         self._wiring = Wiring(name, core, RunApi(core, authorize), access)
         self.blueprint = self._mount(channels, schedules, trigger_authorizer, console)
@@ -210,7 +212,9 @@ class Bonnie:
         for sandbox in (entry for entry in entries if hasattr(entry, "attach")):
             sandbox.attach(self._journal.folder, self._subfolder("context"), self._subfolder("skills"))
             self._access.has_local_commands |= getattr(sandbox, "reaches_loopback", False)
-        collect_tools(entries, connect=False)
+        for name, tool in collect_tools(entries, connect=False).items():
+            if tool.approval and not (tool.approval.admits_anyone or tool.approval.approvers):
+                log.warning("The tool %s has an empty list of approvers, so nobody can approve it.", name)
         for entry in entries:
             if isinstance(entry, Subagent) and entry not in seen:
                 self._checked(self._subagent_profile(entry, profile), (*seen, entry))

@@ -4,14 +4,14 @@ import hashlib
 import json
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import quote
 
 from bonnie.auth import Authorize, OwnerOnly
 from bonnie.errors import BadRequest, Conflict, Forbidden, NotFound, TooLarge, TurnFailed
 from bonnie.redaction import scrub
-from bonnie.runner import children, inbox, lifecycle, output, runs, stream
+from bonnie.runner import approvers, children, inbox, lifecycle, output, runs, stream
 from bonnie.runner.admission import Admitted, admit, check_policy, refuse_subagent
 from bonnie.runner.core import Core
 from bonnie.runner.transcript import Transcript
@@ -42,7 +42,6 @@ class Caller:
     principal: Principal
     channel: str = "http"  # also the namespace of its addresses
     trusted: bool = False  # the host's own code, which `authorize` does not judge
-    since: float = field(default_factory=time.time)  # when its request arrived
     abandoned: Callable[[], bool] = lambda: False
 
 
@@ -166,10 +165,22 @@ class RunApi:
             **place,
         )
 
-    def respond(self, caller: Caller, run_id: str, answers: Sequence[Answer]) -> Admitted:
+    def open_question(self, run_id: str) -> str:
+        """The ID of the question that the run asks now, or nothing."""
+        with self.journal.read() as db:
+            run = runs.find(db, run_id)
+        return run.question["id"] if run and run.question else ""
+
+    def respond(
+        self, caller: Caller, run_id: str, answers: Sequence[Answer], question_id: str | None = None
+    ) -> Admitted:
+        """Without `question_id` the answers are for the question that is open now, and for no later one."""
+        if question_id is None:
+            question_id = self.open_question(run_id)
+        approvers.refresh(self.core, run_id)  # first, since an access rule may read the approvers
         self._guard(caller, run_id, "respond")
         given = Input(channel=caller.channel, kind="answer", run_id=run_id, principal=caller.principal)
-        return self.core.admit(replace(given, answers=answers, sent_at=caller.since))
+        return self.core.admit(replace(given, answers=answers, question_id=question_id))
 
     def outcome(self, caller: Caller, admitted: Admitted) -> Run:
         """Block until the admitted input's turn ends or parks. A steer or a repeat returns at once."""

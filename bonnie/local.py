@@ -31,7 +31,6 @@ class LocalBackend:
         self._info = Info(name, VERSION, ["http", *channels])
 
     def _caller(self) -> Caller:
-        """New for each call, because an answer must be younger than its question."""
         return Caller(self._principal or APP, trusted=self._principal is None)
 
     def _turn(self, admitted: Admitted, wait: bool) -> Run:

@@ -205,8 +205,7 @@ class Input:
     reply_to: Destination | None = None
     receipt: Json | None = None  # the channel's note on this message, handed back with the reply
     answers: Sequence[Answer] = ()
-    question_id: str = ""  # the `tool_call_id` that the answers are for
-    sent_at: float = field(default_factory=time.time)
+    question_id: str = ""  # the `tool_call_id` of the question that its sender can have read
     output_schema: Json | None = None
     submission: bool = False  # listed under the run's submissions, and held while it waits
     request_id: str = ""

@@ -61,14 +61,43 @@ class StartBody(MessageBody):
     kind: str = ""
 
 
-class AnswerBody(Body):
+class AboutQuestion(Body):
+    turn_id: Annotated[str, pydantic.Field(description="The suspend's. Any other question stays open.")] = ""
+    tool_call_id: Annotated[str, pydantic.Field(description="The suspend's, to the same end.")] = ""
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _refuse_edit(cls, given: Any) -> Any:
+        """Ignoring one would run the call with the very values that its approver meant to change."""
+        if isinstance(given, dict) and any(
+            key.lower() == "arguments" and value is not None for key, value in given.items()
+        ):
+            raise ValueError("an answer cannot change the arguments. Reject the call, and say what you want")
+        return given
+
+
+class AnswerBody(AboutQuestion):
     text: str = ""
-    turn_id: str = ""
     approved: bool | None = None
 
 
-class RespondBody(Body):
+class RespondBody(AboutQuestion):
     responses: list[AnswerBody]
+
+    @pydantic.model_validator(mode="after")
+    def _about_one_question(self) -> "RespondBody":
+        for key in ("turn_id", "tool_call_id"):
+            if len({getattr(each, key) for each in (self, *self.responses)} - {""}) > 1 and getattr(
+                self, key
+            ):
+                raise ValueError(f"the {key} of the body differs from that of a response")
+        if len({each.tool_call_id for each in self.responses} - {""}) > 1:
+            raise ValueError("the responses name more than one tool_call_id")
+        return self
+
+    @property
+    def question_id(self) -> str:
+        return max(each.tool_call_id for each in (self, *self.responses))
 
 
 class CancelBody(Body):

@@ -17,7 +17,7 @@ from bonnie.cli.journals import journal_option
 from bonnie.cli.terminal import echo, echo_json, piped_input
 from bonnie.client import Client
 from bonnie.conversation import Conversation
-from bonnie.errors import Conflict, NotFound
+from bonnie.errors import Conflict, NotFound, RunNotWaiting
 from bonnie.journal import Journal
 from bonnie.runner import runs as saved_runs
 from bonnie.runner.transcript import Transcript
@@ -142,7 +142,11 @@ def answer(
         raise click.UsageError("Give the answer's TEXT, or --approve, or --reject.")
     with _attached(connection, run_id, as_json) as conversation:
         reply = conversation.approve if approve else conversation.reject if reject else conversation.respond
-        run = reply(Suspend("", "", turn_id=turn), _words(text), wait=wait)
+        # Read before standard input, which may take long: the answer is for no later question.
+        asked = Suspend("", "", turn_id=turn) if turn else _open_question(conversation)
+        run = reply(asked, _words(text), wait=wait)
+        if asked.prompt and not as_json:
+            echo(f"With no --turn, that answered: {asked.prompt}", err=True)
     _report_turn(run, as_json)
 
 
@@ -201,6 +205,12 @@ def compact(connection: Connection, run_id: str, as_json: bool) -> None:
     with _attached(connection, run_id, as_json) as conversation:
         conversation.compact()
     _report({"run_id": run_id, "status": "compacted"}, f"Compacted {run_id}.", as_json)
+
+
+def _open_question(conversation: Conversation) -> Suspend:
+    if (asked := conversation.get().suspend) is None:
+        raise RunNotWaiting("The run is not waiting for an answer.")
+    return asked
 
 
 def _words(text: tuple[str, ...]) -> str:

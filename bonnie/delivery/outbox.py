@@ -24,6 +24,7 @@ class Post:
     turn_id: str = ""
     question: Json | None = None  # for `question` and `settled`, as `runner.questions` describes it
     answering: Sequence[Json] = ()  # the `Input.receipt` of each message that this answers
+    actions: str = ""  # for `failure`: `done` or `begun`, if a tool was called on the way to it
     id: str = field(default_factory=new_id)
     number: int = 0
     state: str = "pending"
@@ -40,7 +41,11 @@ class Post:
 def queue(tx: Transaction, post: Post) -> None:
     to = post.destination
     body = present(
-        text=post.text, question=post.question, answering=post.answering, installation_id=to.installation_id
+        text=post.text,
+        question=post.question,
+        answering=post.answering,
+        actions=post.actions,
+        installation_id=to.installation_id,
     )
     question_id = post.question["id"] if post.question else ""
     target = current_target(tx, to.channel, to.target)
@@ -90,12 +95,6 @@ def asked_in(db: Reader, run_id: str, question_id: str, where: Destination) -> P
         if (to.channel, current_target(db, to.channel, to.target)) == place:
             return post
     return None
-
-
-def shown_at(db: Reader, run_id: str, question_id: str, where: Destination) -> float | None:
-    """When the whole question had reached that conversation, if it has."""
-    post = asked_in(db, run_id, question_id, where)
-    return post.ended_at if post and post.state == "sent" else None
 
 
 def question_post(db: Reader, post_id: str) -> Post | None:

@@ -9,6 +9,10 @@ from bonnie.values import Answer, Json, Principal
 MOST_BUTTONS = 25
 NOTHING = "(The agent had nothing to add.)"
 
+_ACTIONS = {
+    "done": "An action was already carried out, so check what happened before you ask for it again.",
+    "begun": "An action was begun and may have been carried out, so check before you ask for it again.",
+}
 _VERDICTS = {
     "answered": "Answered",
     "approved": "Approved",
@@ -27,7 +31,8 @@ def markdown(post: Post, platform: Platform) -> list[str]:
     if post.kind == "failure":
         # A provider's or a host's error is for the operator: a conversation may be public.
         limit = re.fullmatch(r"The (turn|run) reached its limit of [\d.e+]+ \w+\.", post.text)
-        return [f"Sorry, that failed. {limit[0] if limit else 'Please try again.'} ({_code(post.run_id)})"]
+        said = " ".join(filter(None, [limit and limit[0], _ACTIONS.get(post.actions)]))
+        return [f"Sorry, that failed. {said or 'Please try again.'} ({_code(post.run_id)})"]
     if post.kind == "question" and post.question:
         asking = f"{_prompt(post.question)}\n\n{_how_to_answer(post, post.question, platform)}".strip()
         # Markup that the model leaves open must not change how the question reads.

@@ -9,13 +9,13 @@ from contextlib import contextmanager
 from nats.aio.msg import Msg
 
 from bonnie.errors import Unavailable
-from bonnie.nats import messages
+from bonnie.nats import late_results, messages
 from bonnie.nats.connection import Line
 from bonnie.nats.intake import admit_answer, as_refusal, has_ended
 from bonnie.nats.loop import shared
 from bonnie.nats.messages import Incoming, Refused, Task, TaskAnswer
 from bonnie.nats.routes import TaskRoutes
-from bonnie.runner import runs
+from bonnie.runner import approvers, runs
 from bonnie.runner.admission import Admitted, admit
 from bonnie.runner.core import Core
 from bonnie.values import Json, Run
@@ -47,12 +47,20 @@ class CoreTasks:
         self._line = line
         subjects = (self._routes.answer_subject, self._routes.subject)
         subscriptions = [line.call(line.subscribe(subject, self._receive)) for subject in subjects]
-        yield
+        with late_results.publishing(self._core, self._publish_late):
+            yield
         if line.is_up:  # this is a stop: a turn that still ends has its result published
             for subscription in subscriptions:
                 line.call(line.unsubscribe(subscription))
             with self._changed:
                 self._changed.wait_for(lambda: not self._workers)
+
+    def _publish_late(self, task_id: str, run: Run, message_id: str) -> None:
+        self._publish(messages.result(task_id, run))
+
+    def _publish(self, result: Json) -> None:
+        line = self._line
+        line.call(line.publish(self._routes.result_subject, messages.fitted(result, line.nc.max_payload)))
 
     async def _receive(self, message: Msg) -> None:
         with self._changed:
@@ -118,6 +126,10 @@ class CoreTasks:
 
     def _admit(self, incoming: Incoming, message: Msg) -> Admitted:
         address = f"nats/{incoming.task_id}"
+        if isinstance(incoming, TaskAnswer):
+            with self._core.journal.read() as db:
+                asking = runs.at(db, address)
+            approvers.refresh(self._core, asking.id if asking else "")
         with self._core.journal.transaction() as tx:
             run = runs.at(tx, address)
             if isinstance(incoming, TaskAnswer):
@@ -145,11 +157,8 @@ class CoreTasks:
         for _ in range(dropped):  # counted here, because the loop must not wait for the journal
             self._core.strangers.count(messages.CHANNEL, "The buffer was full, so a message was dropped.")
         if result is not None:
-            line = self._line
             try:
-                line.call(
-                    line.publish(self._routes.result_subject, messages.fitted(result, line.nc.max_payload))
-                )
+                self._publish(result)
             except Unavailable as error:
                 log.warning(
                     "run=%s has a result that was not published: %s", result.get("run_id", "-"), error

@@ -13,7 +13,7 @@ from bonnie.nats import messages
 from bonnie.nats.messages import Incoming, Refused, Task, TaskAnswer
 from bonnie.nats.routes import digest
 from bonnie.redaction import scrub, whereabouts
-from bonnie.runner import inbox, recovery, runs, task_ledger, turned_away
+from bonnie.runner import approvers, inbox, recovery, runs, task_ledger, turned_away
 from bonnie.runner.admission import Admitted, admit
 from bonnie.runner.core import POLL_SECONDS, Core
 from bonnie.runner.runs import RunRow
@@ -91,6 +91,8 @@ class StreamIntake:
         try:
             incoming = (TaskAnswer if message.subject == self._answer_route else Task).read(message.data)
             incoming.check(self._agent_id)
+            if isinstance(incoming, TaskAnswer):
+                approvers.refresh(self._core, incoming.run_id)
             with self._core.journal.transaction() as tx:
                 if isinstance(incoming, Task):
                     return self._take_task(tx, incoming, message, delivery)
@@ -164,6 +166,11 @@ class StreamIntake:
         if is_held and self._saved(taken) is None:
             with self._core.journal.transaction() as tx:
                 recovery.release(tx, runs.get(tx, taken.run_id))
+
+    def late_result(self, task_id: str, run: Run) -> Json:
+        with self._core.journal.read() as db:
+            attempt = task_ledger.find_attempt(db, run.id)
+        return self._result(attempt.attempt_id if attempt else _new_attempt_id(), task_id, run)
 
     def _result(self, attempt_id: str, task_id: str, run: Run | None, error: str = "") -> Json:
         sender = {"attempt_id": attempt_id, "agent_id": self._agent_id, "answer_subject": self._answer_route}

@@ -92,7 +92,7 @@ class StreamTasks:
                 return
             async with puller.in_progress(message):
                 if result := await in_thread(self._intake.settle, message, self._is_lost):
-                    await self._publish(result, self._result_id(message))
+                    await self.publish(result, self._result_id(message))
                     await jetstream.acknowledge(self._line, message)
                     self._trouble.over()
         except NoStreamResponseError:
@@ -108,7 +108,7 @@ class StreamTasks:
     def _is_lost(self) -> bool:
         return not self._line.is_up or (self._is_closing and not self._core.stopping.is_set())
 
-    async def _publish(self, result: Json, message_id: str) -> None:
+    async def publish(self, result: Json, message_id: str) -> None:
         line, subject = self._line, self._result_subject
         try:
             await jetstream.store(line, subject, messages.fitted(result, self._result_limit), message_id)

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import ClassVar
 
 from bonnie.errors import ConfigError
-from bonnie.nats import jetstream, messages
+from bonnie.nats import jetstream, late_results, messages
 from bonnie.nats.connection import Line
 from bonnie.nats.core_tasks import CoreTasks
 from bonnie.nats.envelopes import check_number
@@ -18,6 +18,7 @@ from bonnie.nats.service import Subscriber, inspect_subscriptions
 from bonnie.nats.status import StatusEvents, StatusReplies
 from bonnie.nats.stream_tasks import StreamTasks
 from bonnie.protocols import Finding
+from bonnie.values import Run
 from bonnie.views.routing import Wiring
 
 FLEET_ACK_PENDING = 1024
@@ -102,14 +103,19 @@ class NatsTasks(TaskRoutes):
             role: line.call(jetstream.ensure_stream(line, stream, may_create=self.create_stream))
             for role, stream in self._streams().items()
         }
+        intake = StreamIntake(core, agent, self.answer_route(agent), has_events=bool(self.event_subject))
         tasks = StreamTasks(
             line,
             core,
-            StreamIntake(core, agent, self.answer_route(agent), has_events=bool(self.event_subject)),
+            intake,
             concurrency=self.concurrency,
             result_subject=self.result_subject,
             sender=f"{self.input_stream_name}.{self._shared_consumer}.{agent}",
         )
+
+        def publish_late(task_id: str, run: Run, message_id: str) -> None:
+            line.call(tasks.publish(intake.late_result(task_id, run), message_id))
+
         with ExitStack() as closing:
             if self.event_subject:
                 events = StatusEvents(line, core, self.event_subject)
@@ -117,6 +123,7 @@ class NatsTasks(TaskRoutes):
                 closing.callback(lambda: line.call(events.close()))
             line.call(tasks.open(self._consumers(), configs.get("results")))
             closing.callback(lambda: line.call(tasks.close()))
+            closing.enter_context(late_results.publishing(core, publish_late))
             replies = StatusReplies(line, core, agent)
             for base, cancels in ((self.command_subject, True), (self.query_subject, False)):
                 if base:

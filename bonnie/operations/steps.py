@@ -213,7 +213,9 @@ def _sequel(db: Reader, row: InputRow, run: RunRow) -> Iterator[Step]:
 
 def waited_on(question: Json) -> str:
     anyone = "anyone but the requester" if "barred" in question else "anyone in the conversation"
-    return " or ".join(question.get("approvers", ())) or anyone
+    if "approvers" not in question:
+        return anyone
+    return " or ".join(question["approvers"]) or "nobody (the list of approvers is empty)"
 
 
 def asked_of(question: Json) -> str:

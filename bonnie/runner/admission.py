@@ -122,10 +122,7 @@ def _is_answer(tx: Transaction, run: RunRow, given: Input) -> bool:
     """Chat text answers a question only if its writer may, and could have seen it."""
     if not run.question or not given.text.strip() or questions.refusal(run.question, given.principal):
         return False
-    shown_at = run.question["asked_at"]
-    if given.reply_to is not None:
-        shown_at = outbox.shown_at(tx, run.id, run.question["id"], given.reply_to)
-    return shown_at is not None and shown_at <= given.sent_at and not _has_expired(tx, run)
+    return given.question_id == run.question["id"] and not _has_expired(tx, run)
 
 
 def _has_expired(tx: Transaction, run: RunRow) -> bool:
@@ -139,8 +136,7 @@ def _answer(tx: Transaction, run: RunRow | None, given: Input) -> Admitted:
         raise RunNotWaiting("The run is not waiting for an answer.")
     if (
         any(answer.turn_id not in ("", question["turn_id"]) for answer in given.answers)
-        or given.question_id not in ("", question["id"])
-        or given.sent_at < question["asked_at"]
+        or given.question_id != question["id"]
     ):
         raise RunNotWaiting("That question is settled. The run is now waiting on another.")
     if _has_expired(tx, run):

@@ -5,8 +5,6 @@ import json
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pydantic_core import to_jsonable_python
-
 from bonnie.errors import BonnieError, ToolError
 from bonnie.redaction import describe
 from bonnie.runner import attachments, children, lifecycle, questions, runs
@@ -89,7 +87,7 @@ def _plan(setup: Setup, kit: Kit, call: ToolCall) -> Plan:
         return Plan(tool, {}, {}, refusal=f"The arguments for {tool.name} must be a JSON object.")
     try:
         arguments = setup.call_host(tool.parse, given)
-        shown = to_jsonable_python(arguments, fallback=str)
+        shown = questions.as_json(arguments)
     except Exception as error:
         return Plan(tool, {}, {}, refusal=str(error) if isinstance(error, ToolError) else describe(error))
     needs_approval = tool.approval is not None
@@ -184,7 +182,11 @@ class Caller:
     def _ask_uncertain(self) -> None:
         shown = json.loads(self.head.call.arguments or "{}") if self.plan.refusal else self.plan.shown
         saved_guard = (self.head.started or {}).get("guard", {})
-        self._park(questions.ask_uncertain(self.head.call.name, shown) | saved_guard | self._guard())
+        self._park(
+            questions.ask_uncertain(self.head.call.name, questions.as_json(shown))
+            | saved_guard
+            | self._guard()
+        )
 
     def _guard(self) -> Json:
         approval = self.plan.tool.approval if self.plan.tool else None
@@ -213,7 +215,7 @@ class Caller:
             return self._result(f"A turn may delegate {limits.fan_out} times.", is_error=True)
         task = Input(
             channel=origin.channel or run.channel,
-            text=self.plan.arguments["task"],
+            text=self.plan.arguments["task"] + self.head.notes,
             policy="",
             principal=origin.principal,
             task_id=origin.task_id,

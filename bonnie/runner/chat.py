@@ -10,7 +10,7 @@ from bonnie.platforms.base import Heard, Press
 from bonnie.redaction import scrub
 from bonnie.runner import inbox, runs, turned_away
 from bonnie.runner.admission import CONTROLS, Admitted, admit
-from bonnie.runner.questions import APPROVING_WORDS
+from bonnie.runner.questions import APPROVING_WORDS, NOBODY
 from bonnie.transactions import Reader, Transaction
 from bonnie.values import Answer, Destination, Input, Limits, Principal, present
 
@@ -28,6 +28,15 @@ class QuestionInFlight(Exception):
 
 
 @dataclass(frozen=True)
+class Arrival:
+    """What the journal held when a message arrived. That, and no clock, says what its writer could see."""
+
+    question_id: str  # of the conversation's open question
+    sent: frozenset[str]  # the IDs of the question posts that had been delivered here
+    run_ids: frozenset[str]  # the runs whose questions it might answer
+
+
+@dataclass(frozen=True)
 class Door:
     """One channel's way in."""
 
@@ -36,13 +45,31 @@ class Door:
     limits: Limits
     replies: bool  # False on a channel that only receives
 
+    def arrival(self, db: Reader, heard: Heard) -> Arrival:
+        run = runs.at(db, f"{self.channel}/{outbox.current_target(db, self.channel, heard.target)}")
+        question_id = run.question["id"] if run and run.question else ""
+        posts = outbox.asking(db, run.id, question_id) if run and question_id else []
+        if _SHORT_ANSWER.fullmatch(heard.text.strip()):
+            for target in filter(None, (heard.target, heard.parent)):
+                posts += outbox.asked_from_elsewhere(db, self.channel, target)
+        return Arrival(
+            question_id,
+            frozenset(post.id for post in posts if post.state == "sent"),
+            frozenset([*(post.run_id for post in posts), *([run.id] if run and question_id else [])]),
+        )
+
+    def pressed_run(self, db: Reader, press: Press) -> str:
+        """The ID of the run whose question the button belongs to, if it is known."""
+        post = outbox.question_post(db, press.value.partition("|")[0])
+        return post.run_id if post else ""
+
     def is_expected(self, db: Reader, heard: Heard, patient: bool) -> bool:
         """Whether a message that does not address the bot is for it all the same."""
         is_bound = runs.at(db, f"{self.channel}/{heard.target}") is not None
         return is_bound or bool(self._asked_from_elsewhere(db, heard, patient))
 
     def hear(
-        self, tx: Transaction, heard: Heard, sender: Principal, arrived_at: float, patient: bool
+        self, tx: Transaction, heard: Heard, sender: Principal, arrival: Arrival, patient: bool
     ) -> Admitted:
         """The outcome is one of `admit`'s, or `refused`. If `patient`, may raise `QuestionInFlight`."""
         given = self._input(tx, heard, sender)
@@ -55,12 +82,15 @@ class Door:
             return admit(tx, given, self.limits)
         question = run and run.question
         if found := self._asked_from_elsewhere(tx, heard, patient, only_named=bool(question)):
-            return self._answer_elsewhere(tx, given, heard, found, arrived_at, patient)
-        if run and question and given.reply_to:
-            post = outbox.asked_in(tx, run.id, question["id"], given.reply_to)
+            return self._answer_elsewhere(tx, given, heard, found, arrival, patient)
+        given = replace(given, question_id=arrival.question_id)
+        if run and question and (to := given.reply_to):
+            post = outbox.asked_in(tx, run.id, question["id"], to)
             says_something = heard.text.strip() or (heard.files and question["kind"] == "question")
-            is_answer = says_something and post and _was_shown(post, heard, arrived_at, patient)
-            given = replace(given, sent_at=tx.now if is_answer else 0)
+            is_answer = says_something and post and _was_shown(post, heard, arrival, patient)
+            given = replace(given, question_id=question["id"] if is_answer else "")
+            if is_answer and question.get("approvers") == []:
+                outbox.queue(tx, Post(destination=to, kind="notice", text=NOBODY, run_id=run.id))
         admitted = admit(tx, given, self.limits)
         if admitted.outcome == "answered" and heard.files:
             # An answer is a tool's result, which carries no files; they follow it as a message.
@@ -164,10 +194,10 @@ class Door:
         given: Input,
         heard: Heard,
         found: list[tuple[Post, Answer]],
-        arrived_at: float,
+        arrival: Arrival,
         patient: bool,
     ) -> Admitted:
-        shown = [each for each in found if _was_shown(each[0], heard, arrived_at, patient)]
+        shown = [each for each in found if _was_shown(each[0], heard, arrival, patient)]
         if not shown:
             refused = self.refuse(tx, given, "That was sent before the question was shown here.")
             inbox.remember(tx, given.key, "", "")
@@ -180,6 +210,8 @@ class Door:
         else:
             admitted = self._answer(tx, given, *shown[0])
             notice = "Your answer is recorded." if admitted.outcome == "answered" else ""
+            if admitted.notice == NOBODY:
+                notice = NOBODY
         if notice and given.reply_to:
             answering = [heard.receipt] if heard.receipt else []
             outbox.queue(
@@ -199,7 +231,6 @@ class Door:
             run_id=run.id,
             question_id=post.question["id"],
             answers=[replace(answer, turn_id=post.question["turn_id"])],
-            sent_at=max(tx.now, run.question["asked_at"]),
         )
         try:
             return admit(tx, answering, self.limits)
@@ -213,7 +244,7 @@ def _is_in_flight(post: Post) -> bool:
     return post.state == "pending" and bool(post.unsure) and len(post.receipts) == len(post.parts or ()) - 1
 
 
-def _was_shown(post: Post, heard: Heard, arrived_at: float, patient: bool) -> bool:
+def _was_shown(post: Post, heard: Heard, arrival: Arrival, patient: bool) -> bool:
     """Whether the question was there before the message was written.
 
     The platform's own order decides where it has one: a webhook may come late, and so may a receipt.
@@ -224,4 +255,4 @@ def _was_shown(post: Post, heard: Heard, arrived_at: float, patient: bool) -> bo
         return False
     if heard.order and (order := post.receipts[-1].get("order")):
         return list(heard.order) > list(order)
-    return post.ended_at is not None and post.ended_at <= arrived_at
+    return post.id in arrival.sent

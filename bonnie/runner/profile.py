@@ -12,7 +12,7 @@ from bonnie.protocols import ChatModel, Source, ToolSpec, Workspaces
 from bonnie.redaction import scrub
 from bonnie.tools.function import from_function
 from bonnie.tools.subagent import Subagent, delegate_tool
-from bonnie.tools.tool import Tool, ToolSet
+from bonnie.tools.tool import Approval, Tool, ToolSet
 from bonnie.values import Limits, Principal, Run, Usage
 
 # Bounded, because a `tools` function may make new closures for every turn.
@@ -73,13 +73,7 @@ class Setup:
 
     def kit(self, subagent_path: str, run: Run, principal: Principal) -> Kit:
         """Runs the host's functions, so it is never called in a transaction."""
-        profile = self.main
-        for name in filter(None, subagent_path.split("/")):
-            offered = self._entries(profile, run, principal)
-            found = [each for each in offered if isinstance(each, Subagent) and each.name == name]
-            if not found:
-                raise ConfigError(f"The agent no longer has a subagent named {name}.")
-            profile = self.subagent_profile(found[0], profile)
+        profile = self._profile(subagent_path, run, principal)
         entries = self._entries(profile, run, principal)
         self.tool_sets.update({id(each): each for each in entries if _is_tool_set(each)})
         tools = collect_tools(entries)
@@ -95,6 +89,26 @@ class Setup:
                 "limits", self.call_host(limits.for_turn, run, principal), Limits, "Limits(...)"
             )
         return Kit(profile.model, system, tools, tuple(tool.spec for tool in tools.values()), limits)
+
+    def approval_of(self, name: str, subagent_path: str, run: Run, principal: Principal) -> Approval | None:
+        """The approval that a tool has now. It starts no tool server, so any process may ask."""
+        entries = self._entries(self._profile(subagent_path, run, principal), run, principal)
+        if tool := collect_tools(entries, connect=False).get(name):
+            return tool.approval
+        found = [each.approval_of(name) for each in entries if hasattr(each, "approval_of")]
+        found = list(filter(None, found))
+        # Without connecting, there is no telling which of two servers has the tool.
+        return found[0] if found and all(each == found[0] for each in found) else None
+
+    def _profile(self, subagent_path: str, run: Run, principal: Principal) -> Profile:
+        profile = self.main
+        for name in filter(None, subagent_path.split("/")):
+            offered = self._entries(profile, run, principal)
+            found = [each for each in offered if isinstance(each, Subagent) and each.name == name]
+            if not found:
+                raise ConfigError(f"The agent no longer has a subagent named {name}.")
+            profile = self.subagent_profile(found[0], profile)
+        return profile
 
     def _entries(self, profile: Profile, run: Run, principal: Principal) -> list[Any]:
         chosen = profile.tools

@@ -6,9 +6,12 @@ A question is saved as JSON: `id`, `turn_id`, `kind`, `prompt` and `asked_at`, a
 """
 
 import json
+import math
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from pydantic_core import to_jsonable_python
 
 from bonnie.tools.tool import Approval
 from bonnie.values import Answer, Json, Principal, Suspend, present
@@ -16,6 +19,7 @@ from bonnie.values import Answer, Json, Principal, Suspend, present
 APPROVAL_OPTIONS = ["approve", "reject"]
 APPROVING_WORDS = ("approve", "approved", "yes", "y")
 UNCERTAIN_OPTIONS = {"it happened": "happened", "run it again": "again", "stop": "stop"}
+NOBODY = "Nobody may answer this, because its list of approvers is empty."
 
 
 class Decision(NamedTuple):
@@ -29,11 +33,39 @@ def guard(approval: Approval | None, requesters: Iterable[str]) -> Json:
     """The part of a question that says who may settle it."""
     if approval is None:
         return {}
-    return present(
-        approvers=list(approval.approvers),
+    named = {} if approval.admits_anyone else {"approvers": list(approval.approvers)}
+    return named | present(
         barred=[] if approval.allow_self else sorted({*requesters, "anonymous"}),
         notify=approval.notify and approval.notify.to_json(),
     )
+
+
+def with_guard(question: Json, newer: Json) -> Json:
+    """The question under another guard. Where it was posted cannot change."""
+    rule = ("approvers", "barred")
+    kept = {key: value for key, value in question.items() if key not in rule}
+    return kept | {key: newer[key] for key in rule if key in newer}
+
+
+def as_json(value: Any) -> Any:
+    """Arguments as a question saves and shows them. What JSON cannot hold is spelled out as text."""
+    if isinstance(value, dict):
+        return {_key(key): as_json(each) for key, each in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return [as_json(each) for each in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return json.dumps(value)
+    if isinstance(value, bytes | bytearray):
+        return value.decode(errors="backslashreplace")
+    if isinstance(value, str) and type(value) is str:
+        return value.encode(errors="backslashreplace").decode()
+    if value is None or type(value) in (bool, int, float):
+        return value
+    return as_json(to_jsonable_python(value, fallback=str))
+
+
+def _key(key: Any) -> str:
+    return spelled if isinstance(spelled := as_json(key), str) else json.dumps(spelled)
 
 
 def ask_approval(tool: str, arguments: Json) -> Json:
@@ -61,6 +93,8 @@ def _shown(arguments: Json) -> str:
 def refusal(question: Json, principal: Principal) -> str:
     """Why this principal may not settle the question, or nothing if they may."""
     approvers = question.get("approvers")
+    if approvers == []:
+        return NOBODY
     if approvers and not (principal.verified and principal.name in approvers):
         return "Only a listed approver may answer this, with a verified identity."
     if principal.name in question.get("barred", ()):
@@ -75,10 +109,19 @@ def decide(question: Json, answers: Sequence[Answer]) -> Decision:
     if question["kind"] != "approval":
         return Decision("answered", text)
     if all(_approves(answer) for answer in answers):
-        return Decision("approved", text if any(answer.approved for answer in answers) else "approved")
+        notes = "\n".join(answer.text for answer in answers if answer.approved and answer.text.strip())
+        return Decision("approved", f"approved: {notes}" if notes else "approved")
     if len(answers) == 1 and answers[0].approved is False:
         return Decision("rejected", text)
     return Decision("rejected", "rejected" if _word(text) == "reject" else f"rejected: {text}")
+
+
+def note(resume: Json) -> str:
+    """What an approver wrote beside their verdict, to follow the call's result. `resume` is the record."""
+    verdict, _, words = resume.get("text", "").partition(": ")
+    if not (resume["verdict"] == verdict == "approved" and words):
+        return ""
+    return f"\n\n[note from the approver, {Principal.from_json(resume.get('by')).name}] {words}"
 
 
 def _approves(answer: Answer) -> bool:

@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import dataclass, field, replace
 
-from bonnie.runner import attachments
+from bonnie.runner import attachments, questions
 from bonnie.transactions import Reader, Record
 from bonnie.values import File, Json, Message, Principal, ToolCall
 
@@ -18,6 +18,7 @@ class OpenCall:
     question: Json | None = None  # the last one asked about it
     decision: Json | None = None  # the `resume` record that answered it, until that is used
     questions_asked: int = 0
+    notes: str = ""  # from its approvers; the model reads them after the result
 
     @property
     def asked(self) -> Json | None:
@@ -165,17 +166,20 @@ class Transcript:
         head.questions_asked += 1
 
     def _on_resume(self, record: Record, files: list[File]) -> None:
-        self.open_calls[0].decision = record.data
+        head = self.open_calls[0]
+        head.decision = record.data
+        if "tool" in (head.question or {}):
+            head.notes += questions.note(record.data)
         if record.data["verdict"] == "answered":  # free text, which can carry a request as a steer can
             self.origin.speakers.add(Principal.from_json(record.data.get("by")).name)
 
     def _on_result(self, record: Record, files: list[File]) -> None:
         data = record.data
-        self.open_calls.popleft()
+        notes = self.open_calls.popleft().notes
         self._add(
             Message(
                 "tool",
-                data.get("text", ""),
+                data.get("text", "") + notes,
                 call_id=data["call"],
                 is_error=data.get("error", False),
                 files=files,

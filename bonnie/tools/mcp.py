@@ -137,6 +137,14 @@ class MCP:
             if self._only is None or name in self._only
         ]
 
+    def approval_of(self, tool_name: str) -> Approval | None:
+        """The approval for the tool that the model knows by this name, without starting the server."""
+        for name in self._only or options.named_tools(self._approval):
+            if model_name(self._prefix + name) == tool_name:
+                return as_approval(options.for_tool(self._approval, name, False))
+        could_have_it = self._only is None and tool_name.startswith(re.sub(r"[^\w-]", "_", self._prefix))
+        return as_approval(options.for_tool(self._approval, "*", False)) if could_have_it else None
+
     def _as_tool(self, name: str, description: str, schema: Json) -> Tool:
         """The server's annotations are not read: only the host says what is safe."""
         schema = {"type": "object", "properties": {}} | json.loads(scrub(json.dumps(schema)))

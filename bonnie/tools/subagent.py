@@ -74,7 +74,10 @@ def _joint_approval(subagents: Sequence[Subagent]) -> Approval | None:
         approval = guarded.get(arguments["agent"])
         return approval is not None and (approval.when is None or approval.when(arguments))
 
-    joint, *others = (replace(each, approvers=sorted(each.approvers), when=when) for each in guarded.values())
+    joint, *others = (
+        replace(each, approvers=each.approvers if each.admits_anyone else sorted(each.approvers), when=when)
+        for each in guarded.values()
+    )
     if any(other != joint for other in others):
         raise ConfigError(
             f"The subagents {', '.join(guarded)} share the delegate tool, so their approvals may differ"

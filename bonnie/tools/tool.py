@@ -14,21 +14,26 @@ from bonnie.values import ANONYMOUS, Destination, File, Json, Principal
 OnCrash = Literal["ask", "retry", "report"]
 
 
+class _Anyone(tuple[str, ...]):
+    """The default for `approvers`. An empty list is not the same: it may come from an unset variable."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Approval:
     """Who must agree before a tool runs.
 
+    Without `approvers` that is anyone whom the channel admits; with an empty list it is nobody.
     `when` gets the call's arguments as a dict. `expires` is in seconds, or a timedelta.
     """
 
-    approvers: Sequence[str] = ()
+    approvers: Sequence[str] = _Anyone()
     when: Callable[[Json], bool] | None = None
     allow_self: bool = True
     expires: float | timedelta | None = None
     notify: Destination | None = None
 
     def __post_init__(self) -> None:
-        if isinstance(self.approvers, Iterator):  # the check would empty it, and then anyone could approve
+        if isinstance(self.approvers, Iterator):  # the check would empty it
             object.__setattr__(self, "approvers", list(self.approvers))
         if isinstance(self.approvers, str) or not all(
             isinstance(name, str) and re.fullmatch(r"[^:\s]+:\S.*", name) for name in self.approvers
@@ -39,6 +44,10 @@ class Approval:
             )
         if self.expires is not None and not (isinstance(self.seconds, int | float) and self.seconds > 0):
             raise ConfigError(f"Approval(expires={self.expires!r}) is not usable. Give seconds above zero.")
+
+    @property
+    def admits_anyone(self) -> bool:
+        return isinstance(self.approvers, _Anyone)
 
     @property
     def seconds(self) -> float | None:

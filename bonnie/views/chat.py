@@ -20,7 +20,7 @@ from bonnie.platforms.errands import Errands, Loop
 from bonnie.platforms.faults import Refused, TryLater
 from bonnie.platforms.payload import Payload
 from bonnie.redaction import whereabouts
-from bonnie.runner import lifecycle, turned_away
+from bonnie.runner import approvers, lifecycle, turned_away
 from bonnie.runner.activity import Activity
 from bonnie.runner.admission import Admitted
 from bonnie.runner.chat import Door, QuestionInFlight
@@ -155,9 +155,11 @@ class Channel(Platform):
         """Returns once the message is on disk. `also` joins the commit if the message is admitted."""
         if isinstance(heard, Ignored):
             return self.ignore(*heard)
-        arrived_at = time.time()
+        arrived_at = time.monotonic()
         if not (heard.id and heard.sender and re.fullmatch(self.target_pattern, heard.target)):
             return self.ignore("The message lacks a usable ID, sender or conversation.")
+        with self.core.journal.read() as db:
+            arrival = self._door.arrival(db, heard)
 
         def is_expected(patient: bool) -> bool:
             with self.core.journal.read() as db:
@@ -165,7 +167,7 @@ class Channel(Platform):
 
         def admit(patient: bool) -> Admitted:
             with self.core.journal.transaction(urgent=True) as tx:
-                admitted = self._door.hear(tx, heard, sender, arrived_at, patient)
+                admitted = self._door.hear(tx, heard, sender, arrival, patient)
                 if also and admitted.outcome not in ("duplicate", "refused"):
                     also(tx)
             return admitted
@@ -176,6 +178,8 @@ class Channel(Platform):
         sender = self.principal(heard)
         if not heard.is_event and (refusal := self.refusal(sender, heard.target)):
             return refusal
+        for run_id in arrival.run_ids:
+            approvers.refresh(self.core, run_id)
         try:
             return _patiently(admit, arrived_at)
         except Overloaded:
@@ -189,6 +193,9 @@ class Channel(Platform):
         sender = self.principal(press)
         if refusal := self.refusal(sender, press.target):
             return refusal
+        with self.core.journal.read() as db:
+            run_id = self._door.pressed_run(db, press)
+        approvers.refresh(self.core, run_id)
         with self.core.journal.transaction(urgent=True) as tx:
             return self._door.press(tx, press, sender)
 
@@ -260,6 +267,6 @@ class Channel(Platform):
 def _patiently(attempt: Callable[[bool], T], arrived_at: float) -> T:
     while True:
         try:
-            return attempt(time.time() < arrived_at + RECEIPT_SECONDS)
+            return attempt(time.monotonic() < arrived_at + RECEIPT_SECONDS)
         except QuestionInFlight:
             time.sleep(0.05)

@@ -184,10 +184,11 @@ class RunViews:
         return self._turn(caller, self._api.send(caller, run_id, self._sent(read_body(wire.MessageBody))))
 
     def respond(self, caller: Caller, run_id: str) -> Response:
-        answers = [
-            Answer(each.text, each.approved, each.turn_id) for each in read_body(wire.RespondBody).responses
-        ]
-        return self._turn(caller, self._api.respond(caller, run_id, answers))
+        open_on_arrival = self._api.open_question(run_id)  # the body may be slow to come
+        body = read_body(wire.RespondBody)
+        answers = [Answer(each.text, each.approved, each.turn_id or body.turn_id) for each in body.responses]
+        question_id = body.question_id or open_on_arrival
+        return self._turn(caller, self._api.respond(caller, run_id, answers, question_id))
 
     def _sent(self, body: wire.MessageBody, **first_turn: str) -> Sent:
         bridge = request.environ.get(BRIDGE_KEY)

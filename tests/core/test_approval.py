@@ -207,7 +207,8 @@ def test_approvers_added_by_a_deployment_apply_to_an_open_question(desk):
     run_id = before.as_user("ann").say("go")["run_id"]
     before.agent.stop()
     after = desk(Approval(approvers=["test:boss"]), authenticator=by_name)
-    assert after.as_user("ann").answer(run_id, "yes")["suspend"]["approvers"] == ["test:boss"]
+    assert respond(after.as_user("ann"), run_id, text="yes").status_code == 403
+    assert after.as_user("ann").run(run_id)["suspend"]["approvers"] == ["test:boss"]
     assert after.done == []
 
 

@@ -1,0 +1,87 @@
+"""Keeps an open question's approvers the same as those that the agent's code names now.
+
+A question saves its approvers when it is asked, and may wait through many deployments.
+"""
+
+import logging
+
+from bonnie.redaction import whereabouts
+from bonnie.runner import questions, runs
+from bonnie.runner.core import Core
+from bonnie.runner.runs import RunRow
+from bonnie.runner.transcript import Transcript
+from bonnie.stopping import Stop
+from bonnie.transactions import Reader
+from bonnie.workers import spawn
+
+log = logging.getLogger("bonnie")
+
+PAGE = 200
+
+
+def refresh(core: Core, run_id: str) -> None:
+    """Call it before an answer is judged. It runs the host's code, so never inside a transaction.
+
+    If the tool is gone, or no longer has an approval, the saved approvers stand.
+    """
+    with core.journal.read() as db:
+        asker = _asker(db, runs.find(db, run_id))
+        if asker is None or (asked := asker.question) is None or "tool" not in asked:
+            return
+        transcript = Transcript(asker.id)
+        transcript.catch_up(db, asker.seq)
+    origin = transcript.origin
+    try:
+        approval = core.setup.approval_of(asked["tool"], asker.subagent, asker.view(), origin.principal)
+    except Exception as error:  # the turn checks the answer again before the call runs
+        log.error("run=%s could not read its approvers: %s", asker.id, whereabouts(error))
+        return
+    guard = questions.guard(approval, origin.speakers)
+    if approval is None or questions.with_guard(asked, guard) == asked:
+        return
+    with core.journal.transaction(urgent=True) as tx:
+        run = runs.find(tx, asker.id)
+        if run is None or run.turn_id != asker.turn_id:
+            return
+        while run and run.question:  # each run above a subagent shows the same question
+            run.question = questions.with_guard(run.question, guard)
+            parent = runs.find(tx, run.parent_id) if run.parent_id else None
+            run = parent if parent and (parent.question or {}).get("child") == run.id else None
+
+
+def _asker(db: Reader, run: RunRow | None) -> RunRow | None:
+    """The run whose call the question is about."""
+    while run and run.question and "child" in run.question:
+        run = runs.find(db, run.question["child"])
+    return run
+
+
+class Refresher:
+    """A service that refreshes every open question once, so that lists show it to its new approvers."""
+
+    def __init__(self, core: Core) -> None:
+        self._core = core
+
+    def start(self) -> None:
+        self._stop = Stop()
+        self._thread = spawn("approvers", self._run)
+
+    def stop(self) -> None:
+        self._stop.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        before = 0
+        try:
+            while True:
+                with self._core.journal.read() as db:
+                    waiting = runs.newest(db, limit=PAGE, before=before, state="waiting")
+                for run in waiting:
+                    if self._stop.is_set():
+                        return
+                    refresh(self._core, run.id)
+                if len(waiting) < PAGE:
+                    return
+                before = waiting[-1].number
+        except Exception as error:  # each answer still refreshes its own question
+            log.warning("The approvers of open questions were not refreshed: %s", whereabouts(error))
