@@ -17,6 +17,7 @@ from bonnie.stopping import Stop
 from bonnie.tools.lazy import Unfinished, finish
 from bonnie.tools.tool import Tool, ToolContext, ToolOutput
 from bonnie.values import File, Json
+from bonnie.workers import ending_forks
 
 log = logging.getLogger("bonnie")
 
@@ -54,9 +55,10 @@ def run_tool(
 def _run(tool: Tool, context: ToolContext, arguments: Json) -> ToolOutput:
     has_returned = False
     try:
-        value = tool.run(context, arguments)
-        has_returned = True
-        return _Renderer(context._stop).output(value)
+        with ending_forks():
+            value = tool.run(context, arguments)
+            has_returned = True
+            return _Renderer(context._stop).output(value)
     except ToolError as error:
         return ToolOutput(str(error), is_error=True)
     except TurnStopped:

@@ -42,8 +42,8 @@ APP = """
                 time.sleep(60)
             if ending == "return":
                 return "child"
-            sys.exit(0)
-        return "left" if ending == "linger" else f"ended {os.waitpid(child, 0)[1]}"
+            sys.exit(3)
+        return "left" if ending == "linger" else f"ended {os.waitpid(child, 0)[1] >> 8}"
 
     def script(prompt):
         note("model")
@@ -155,7 +155,7 @@ def test_deleted_lock_files_let_no_second_owner_in_and_a_deleted_folder_stops_al
 def test_child_of_a_tool_ends_with_the_tool_and_holds_no_lock(gunicorn):
     server = gunicorn(APP, "--threads", "8")
     api = server.start()
-    assert [api.say(f"fork {ending}")["response"] for ending in ("exit", "return")] == ["ended 0"] * 2
+    assert [api.say(f"fork {ending}")["response"] for ending in ("exit", "return")] == ["ended 3", "ended 0"]
     assert api.say("fork linger")["response"] == "left"
     (child,) = until(lambda: noted("lingering"))
     (worker,) = set(noted("model"))
