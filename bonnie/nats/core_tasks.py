@@ -72,8 +72,8 @@ class CoreTasks:
             self._unfinished += 1
             self._pending.append(message)
             if self._workers < self._concurrency:
+                shared.workers.run(self._work)  # if no thread starts, the next task's worker takes this too
                 self._workers += 1
-                shared.workers.run(self._work)
 
     def _work(self) -> None:
         while True:

@@ -14,6 +14,7 @@ from bonnie.tools.function import from_function
 from bonnie.tools.subagent import Subagent, delegate_tool
 from bonnie.tools.tool import Approval, Tool, ToolSet
 from bonnie.values import Limits, Principal, Run, Usage
+from bonnie.workers import ending_forks
 
 # Bounded, because a `tools` function may make new closures for every turn.
 _tool_for = lru_cache(maxsize=1024)(from_function)
@@ -64,7 +65,7 @@ class Setup:
         return any(map(callable, chosen))
 
     def call_host(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        with self.host_context():
+        with self.host_context(), ending_forks():
             result = function(*arguments)
         if inspect.iscoroutine(result):  # it is true, so an access rule would admit everyone
             result.close()

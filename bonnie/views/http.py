@@ -13,13 +13,14 @@ from flask import Response, request, url_for
 from bonnie import wire
 from bonnie.api import LONGEST_WAIT, Caller, Sent
 from bonnie.auth import BRIDGE_KEY
-from bonnie.errors import BadRequest
+from bonnie.errors import BadRequest, Overloaded
 from bonnie.redaction import scrub
 from bonnie.runner.admission import Admitted
 from bonnie.values import Answer, Event, File, Json, Principal, present
 from bonnie.version import VERSION
 from bonnie.views.routing import Route, Wiring, json_response, query_number, read_body
 from bonnie.views.streams import streamed
+from bonnie.workers import is_short_of_threads
 
 CHUNK_BYTES = 64 * 1024
 
@@ -51,7 +52,7 @@ class RunViews:
                 "GET",
                 "/health",
                 self.health,
-                "Say that the server is up",
+                "Say whether the server can take work",
                 reply=wire.HealthReply,
                 is_public=True,
             ),
@@ -163,6 +164,11 @@ class RunViews:
         ]
 
     def health(self, caller: Caller) -> Json:
+        self._wiring.core.journal.check_health()
+        if is_short_of_threads():
+            raise Overloaded(
+                "The system refuses to start a thread. Check the limits on processes and memory."
+            )
         return {"ok": True, "status": "ready"}
 
     def info(self, caller: Caller) -> Json:
