@@ -26,11 +26,21 @@ _HAS_MARKUP = re.compile(r"[^\w ,.?!:;'\"()/%$-]|_|^\W|^\d+[.)]| $")
 
 @cache
 def _parser(*, as_github: bool = False) -> "MarkdownIt":
-    from markdown_it import MarkdownIt
+    from bonnie.markdown import BoundedMarkdown
 
-    parser = MarkdownIt("commonmark", {"html": as_github}).enable(["table", "strikethrough"])
+    parser = BoundedMarkdown("commonmark", {"html": as_github}).enable(["table", "strikethrough"])
     # A link's definition may land in another message than its use, so it is left as text.
     return parser if as_github else parser.disable("reference")
+
+
+def _parse(markdown: str, *, as_github: bool = False) -> "list[Token] | None":
+    """None for a text that is too complex to parse."""
+    from bonnie.markdown import TooComplex
+
+    try:
+        return _parser(as_github=as_github).parse(markdown)
+    except TooComplex:
+        return None
 
 
 def without_mentions(text: str) -> str:
@@ -41,16 +51,17 @@ def inert_markdown(markdown: str) -> str:
     """Markdown as it was written, but with no mention, HTML or image that loads by itself."""
     if not _LIVE_ANYWHERE.search(markdown):
         return markdown
-    parser, lines = _parser(as_github=True), markdown.split("\n")
-    code = {
-        at for token in parser.parse(markdown) if token.type == "fence" for at in range(*token.map or (0,))
-    }
+    tokens, lines = _parse(markdown, as_github=True), markdown.split("\n")
+    if tokens is None:
+        return _LIVE_ANYWHERE.sub(_defused, markdown)
+    code = {at for token in tokens if token.type == "fence" for at in range(*token.map or (0,))}
     defused = "\n".join(
         line if at in code else _LIVE_IN_PROSE.sub(lambda match: match[1] or _defused(match), line)
         for at, line in enumerate(lines)
     )
     # Code was spared by a guess. If the parser disagrees with it, nothing is spared.
-    return _LIVE_ANYWHERE.sub(_defused, markdown) if _has_live(parser.parse(defused)) else defused
+    tokens = _parse(defused, as_github=True)
+    return _LIVE_ANYWHERE.sub(_defused, markdown) if tokens is None or _has_live(tokens) else defused
 
 
 def _defused(match: re.Match[str]) -> str:
@@ -72,7 +83,7 @@ def discord_markdown(markdown: str) -> str:
     if "|" not in markdown:
         return markdown
     lines = markdown.split("\n")
-    for token in _parser().parse(markdown):
+    for token in _parse(markdown) or ():
         if token.type == "table_open" and token.level == 0 and token.map:
             first, last = token.map[0], token.map[1] - 1
             lines[first : last + 1] = map(_without_fences, lines[first : last + 1])
@@ -140,8 +151,8 @@ def telegram_plain(rendered: str) -> str:
 def _convert(markdown: str, dialect: _Dialect) -> str:
     if not _HAS_MARKUP.search(markdown):
         return dialect.text(markdown)
-    tokens, lines = _parser().parse(markdown), markdown.split("\n")
-    if any(token.level > DEEPEST for token in tokens):
+    tokens, lines = _parse(markdown), markdown.split("\n")
+    if tokens is None or any(token.level > DEEPEST for token in tokens):
         return dialect.text(markdown)
     stack: list[tuple[Token | None, list[str]]] = [(None, [])]
     for token in tokens:

@@ -126,7 +126,17 @@ def test_in_a_browser(shop, tmp_path):
         say("yes", then="Your decision: approved")
         say("A refund, please", then="Which order?")
         say("2", then="Waiting for our staff.")
-        sam.get_by_role("button", name="approve").click()
+        Visitor(shop, "ben").say("Refund 3", address="help")
+        approve = sam.get_by_role("button", name="approve")
+        expect(approve).to_have_count(2, timeout=30_000)
+        sam.locator("#entries p", has_text="shop:ada").get_by_role("button", name="approve").click()
+        expect(sam.locator("#entries")).to_contain_text("You answered: approve", timeout=30_000)
+        sam.mouse.down()  # a second click at the same spot
+        sam.mouse.up()
+        expect(approve).to_have_count(1)
         expect(ada.locator("#entries")).to_contain_text("Kettle, $39.00 (refunded)", timeout=30_000)
+        assert [run["owner"] for run in Visitor(shop, "sam").ok("/runs?state=waiting")["runs"]] == [
+            "shop:ben"
+        ]
         browser.close()
     assert refunds(tmp_path) == [(2, "sam")]

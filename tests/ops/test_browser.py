@@ -171,3 +171,68 @@ def test_text_stays_text_and_fits_a_phone_in_light_and_dark(serve, listen, visit
         return int(re.search(r"\d+", page.evaluate("getComputedStyle(document.body).backgroundColor"))[0])
 
     assert brightness("dark") < 50 and brightness("light") > 200
+
+
+def click_where_the_pointer_is(page):
+    page.mouse.down()
+    page.mouse.up()
+
+
+@pytest.mark.parametrize(
+    ("button", "verdict", "script"),
+    [("Approve", "Approved.", True), ("Reject", "Rejected.", True), ("Approve", "Approved.", False)],
+)
+def test_a_second_click_lands_on_the_settled_card(serve, visit, button, verdict, script):
+    refunds = []
+    api = serve(refund_what_is_said, tools=[refund_tool(refunds)], console=True)
+    first, second = (api.say(cents)["run_id"] for cents in ("5", "5000"))
+    page = visit(api.url, "waiting", java_script_enabled=script)
+    page.get_by_role("button", name=button).first.click()
+    expect(page.locator(".question").first).to_contain_text(verdict)
+    click_where_the_pointer_is(page)
+    api.settled(first)
+    assert api.run(second)["state"] == "waiting"
+    assert refunds == ([5] if button == "Approve" else [])
+
+
+def refund_what_is_said(prompt):
+    said = last_said(prompt)
+    return call("refund", cents=int(said)) if said.isdigit() else "Done"
+
+
+# Notes what a click on the button would hit, in the moment at which the page changes.
+WATCH_THE_BUTTON = """(region) => new MutationObserver(() => {
+  const button = [...region.querySelectorAll("button[value=approve]")].at(-1);
+  if (!button) return;
+  const { x, y } = button.getBoundingClientRect();
+  window.takesAClick = document.elementFromPoint(x + 9, y + 9) === button;
+}).observe(region, { childList: true })"""
+
+
+def test_a_card_that_has_just_moved_takes_no_click(serve, visit):
+    api = serve(
+        call("ask_human", question="Which?"),
+        call("refund", cents=5),
+        "Ok",
+        tools=[refund_tool([])],
+        console=True,
+    )
+    above, _ = (api.say("Hi")["run_id"] for _ in range(2))
+    page = visit(api.url, "waiting", viewport={"width": 500, "height": 1200})
+    page.get_by_role("button", name="Approve").click(trial=True)
+    page.locator("#questions").evaluate(WATCH_THE_BUTTON)
+    api.answer(above, "A long answer. " * 20)
+    expect(page.locator(".settled")).to_contain_text("Answered.")
+    assert page.evaluate("window.takesAClick") is False
+
+
+def test_a_runs_next_question_takes_no_click_at_first(serve, visit):
+    refunds = []
+    api = serve(
+        call("refund", cents=5), call("refund", cents=5000), tools=[refund_tool(refunds)], console=True
+    )
+    page = visit(api.url, f"runs/{api.say('Refund')['run_id']}")
+    page.locator("#pending").evaluate(WATCH_THE_BUTTON)
+    page.get_by_role("button", name="Approve").click()
+    expect(page.locator(".question")).to_contain_text("5000")
+    assert (page.evaluate("window.takesAClick"), refunds) == (False, [5])

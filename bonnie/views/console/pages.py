@@ -1,8 +1,9 @@
 """What each page of the console shows. Nothing reaches a template that its caller may not read."""
 
 import math
+import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from flask import Response, request
@@ -12,13 +13,14 @@ from bonnie.api import Caller
 from bonnie.delivery import outbox
 from bonnie.errors import BadRequest
 from bonnie.operations import steps, timeline
+from bonnie.operations.settled import Settled, settled
 from bonnie.operations.trace import Filter, Trace
 from bonnie.operations.wording import excerpt
 from bonnie.runner import inbox, questions, runs
 from bonnie.runner.relay import owner_answers
 from bonnie.runner.runs import RunRow
 from bonnie.transactions import Reader
-from bonnie.values import Event, Json, Run
+from bonnie.values import Event, Json, Run, Suspend
 from bonnie.views.console.rendering import Page
 from bonnie.views.routing import Wiring, query_number
 from bonnie.views.streams import streamed
@@ -31,10 +33,17 @@ OCCURRENCES = 10
 @dataclass(frozen=True)
 class Question:
     run: Run
+    seq: int  # of the record that asked it
+    asked: Suspend
     heading: str
     asked_at: float
-    waited_on: str
-    refusal: str  # why this caller cannot answer it
+    waited_on: str = ""
+    refusal: str = ""  # why this caller cannot answer it
+    settled: Settled | None = None
+
+    @property
+    def key(self) -> str:
+        return f"{self.seq}:{self.run.id}"
 
 
 class Pages:
@@ -75,6 +84,7 @@ class Pages:
             stuck = outbox.select(
                 db, "run_id = ? AND state IN ('pending', 'failed') AND error != ''", (run_id,)
             )
+            asked_seq = db.last_seq(run_id, "suspend")
             children = [each.view() for each in runs.newest(db, limit=PAGE, parent_id=run_id)]
         self._api.require(caller, "read", run)  # an approver's right may have ended since the first look
         return Page(
@@ -86,7 +96,7 @@ class Pages:
             earlier=earlier,
             is_latest=until == row.seq,
             queued=queued,
-            question=self._question(caller, row, heading),
+            question=self._question(caller, row, asked_seq, heading),
             stuck=[steps.of_post(post, is_owned).verdict for post in stuck],
             children=[child for child in children if self._api.may(caller, "read", child)],
             stalled=steps.NO_OWNER if row.job and not is_owned else "",
@@ -103,11 +113,26 @@ class Pages:
     def waiting(self, caller: Caller) -> Page:
         found, after = self._waiting(caller, request.args.get("after", ""))
         with self._journal.read() as db:
-            rows = [(row, _heading(db, run)) for run in found if (row := runs.find(db, run.id))]
-        readable = [(row, heading) for row, heading in rows if self._api.may(caller, "read", row.view())]
-        asked = filter(None, (self._question(caller, *each) for each in readable))
+            rows = [
+                (row, db.last_seq(run.id, "suspend"), _heading(db, run))
+                for run in found
+                if (row := runs.find(db, run.id))
+            ]
+            kept = [card for key in _shown_keys() if (card := _settled_card(db, key))]
+        readable = [each for each in rows if self._api.may(caller, "read", each[0].view())]
+        asked = [card for each in readable if (card := self._question(caller, *each))]
+        asked += [seen for card in kept if (seen := self._as_seen(caller, card))]
         # Oldest first, so that a new question never pushes another under the pointer.
-        return Page("waiting", questions=sorted(asked, key=lambda each: each.asked_at), after=after)
+        asked.sort(key=lambda each: each.asked_at)
+        return Page("waiting", questions=asked, after=after, page_after=request.args.get("after", ""))
+
+    def _as_seen(self, caller: Caller, card: Question) -> Question | None:
+        """An approver's right to read a run may end with the question. They still see their own verdict."""
+        if self._api.may(caller, "read", card.run):
+            return card
+        if card.settled and caller.principal.verified and card.settled.by == caller.principal.name:
+            return replace(card, heading="", settled=replace(card.settled, result=""))
+        return None
 
     def _waiting(self, caller: Caller, after: str) -> tuple[Sequence[Run], str]:
         """A subagent's question is also its parent's, and is listed once."""
@@ -117,13 +142,14 @@ class Pages:
             run for run in found if run.suspend and (run.parent_id, run.suspend.prompt) not in asked
         ], after
 
-    def _question(self, caller: Caller, row: RunRow, heading: str) -> Question | None:
+    def _question(self, caller: Caller, row: RunRow, seq: int, heading: str) -> Question | None:
         if not (question := row.question):
             return None
         refusal = questions.refusal(question, caller.principal)
         if not self._api.may(caller, "respond", run := row.view()):
             refusal = "The access rule does not let you answer this."
-        return Question(run, heading, question["asked_at"], steps.waited_on(question), refusal)
+        asked = questions.as_suspend(question)
+        return Question(run, seq, asked, heading, question["asked_at"], steps.waited_on(question), refusal)
 
     def trace(self, caller: Caller) -> Page:
         chosen = {
@@ -162,6 +188,26 @@ class Pages:
     def chat(self, caller: Caller) -> Page:
         self._api.require(caller, "send", None)
         return Page("chat")
+
+
+def _shown_keys() -> list[str]:
+    """The cards on the reader's page. One that is settled stays, so that no other takes its place."""
+    keys = request.headers.get("Bonnie-Shown", request.args.get("shown", "")).split()
+    return list(dict.fromkeys(keys))[: 2 * PAGE]
+
+
+def _settled_card(db: Reader, key: str) -> Question | None:
+    if not (parts := re.fullmatch(r"(\d{1,9}):([!-~]+)", key, re.ASCII)) or not (
+        row := runs.find(db, parts[2])
+    ):
+        return None
+    seq, run = int(parts[1]), row.view()
+    if not (found := settled(db, run.id, seq)):
+        return None
+    if row.question and row.question["turn_id"] == found.question["turn_id"]:
+        return None
+    asked = questions.as_suspend(found.question)
+    return Question(run, seq, asked, _heading(db, run), found.question["asked_at"], settled=found)
 
 
 def _heading(db: Reader, run: Run) -> str:

@@ -9,13 +9,18 @@ from typing import Any
 
 from flask import url_for
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from markdown_it import MarkdownIt
 from markdown_it.token import Token
 from markupsafe import Markup, escape
 
+from bonnie.markdown import BoundedMarkdown, TooComplex
 from bonnie.operations import wording
 
 LONGEST_MARKDOWN = 30_000  # characters; a longer text is shown as it was written
+
+_AS_WRITTEN = Markup(
+    '<p class="meta">This reply is {}, so it is shown as it was written.</p>'
+    '<p class="plain" dir="auto">{}</p>'
+)
 
 _TONES = {
     "good": ("completed", "done", "sent", "approved", "answered"),
@@ -77,17 +82,20 @@ def argument_rows(arguments: str | dict[str, Any] | None) -> list[tuple[str, str
 
 
 def markdown(text: str) -> Markup:
-    return (
-        _converted(text) if len(text) <= LONGEST_MARKDOWN else Markup('<p class="plain">{}</p>').format(text)
-    )
+    if len(text) > LONGEST_MARKDOWN:
+        return _AS_WRITTEN.format(f"over {LONGEST_MARKDOWN:,} characters long", text)
+    return _converted(text)
 
 
 @lru_cache(maxsize=128)  # a live page is rendered again and again
 def _converted(text: str) -> Markup:
-    return Markup(_Markdown().render(text))
+    try:
+        return Markup(_Markdown().render(text))
+    except TooComplex:
+        return _AS_WRITTEN.format("too complex to format", text)
 
 
-class _Markdown(MarkdownIt):
+class _Markdown(BoundedMarkdown):
     """No HTML, no image, and no link that could run or embed anything."""
 
     def __init__(self) -> None:

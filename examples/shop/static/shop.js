@@ -3,6 +3,7 @@ const ask = document.querySelector("#ask"); // only customers have it
 const problem = document.querySelector("[role=alert]");
 let question = null; // the open one, if it is the customer's to answer
 let shown = "";
+const cards = new Map(); // a settled card stays and a new one goes last, so that none slides under the pointer
 
 async function api(path, body) {
   const headers = {
@@ -38,10 +39,18 @@ async function conversation() {
 
 async function approvals() {
   const { runs } = await api("/runs?state=waiting");
-  const lines = runs.map((run) => {
-    const line = element("p", `${run.owner}: ${run.suspend.prompt}\n`, { id: run.suspend.turn_id });
-    for (const text of run.suspend.options ?? []) {
-      line.append(element("button", text, { onclick: () => act(() => respond(run, { text })) }));
+  const open = new Set(runs.map((run) => run.suspend.turn_id));
+  for (const run of runs) if (!cards.has(run.suspend.turn_id)) cards.set(run.suspend.turn_id, { run });
+  const lines = [...cards].map(([id, card]) => {
+    const line = element("p", `${card.run.owner}: ${card.run.suspend.prompt}\n`, { id });
+    const verdict = card.verdict ?? (open.has(id) ? "" : "Settled elsewhere.");
+    const answer = async (text) => {
+      await respond(card.run, { text });
+      card.verdict = `You answered: ${text}`;
+    };
+    if (verdict) line.append(element("strong", verdict));
+    for (const text of verdict ? [] : (card.run.suspend.options ?? [])) {
+      line.append(element("button", text, { onclick: (click) => click.detail > 1 || act(() => answer(text)) }));
     }
     return line;
   });

@@ -49,8 +49,30 @@ function merge(region, update) {
 function keepingTheEndInView(change) {
   const page = document.documentElement;
   const isAtEnd = page.scrollHeight - page.scrollTop - page.clientHeight < 80;
+  guardingButtons(() => {
+    change();
+    if (isAtEnd && document.body.dataset.stream) page.scrollTop = page.scrollHeight;
+  });
+}
+
+// Starts the style sheet's `arriving` again for each button that the change has moved.
+function guardingButtons(change) {
+  const buttons = [...document.querySelectorAll("[data-live] form button")];
+  const before = buttons.map((button) => button.getBoundingClientRect());
   change();
-  if (isAtEnd && document.body.dataset.stream) page.scrollTop = page.scrollHeight;
+  const moved = buttons.filter((button, at) => {
+    const { x, y } = button.getBoundingClientRect();
+    return Math.hypot(x - before[at].x, y - before[at].y) > 2;
+  });
+  for (const button of moved) button.style.animation = "none";
+  document.body.getBoundingClientRect(); // makes the browser take that in
+  for (const button of moved) button.style.animation = "";
+}
+
+// The server keeps these cards in the list once they are settled. The oldest go, as a header's size is limited.
+function shownCards() {
+  const keys = (selector) => [...document.querySelectorAll(selector)].map((card) => card.dataset.key);
+  return [...keys(".question:not(.settled)"), ...keys(".settled").reverse()].join(" ").slice(0, 4000);
 }
 
 const parsed = async (response) => new DOMParser().parseFromString(await response.text(), "text/html");
@@ -58,7 +80,7 @@ const OFFLINE = "The server cannot be reached, so this page may be out of date."
 const toast = (text) => (byId("toast").textContent = text);
 
 async function load() {
-  const response = await fetch(location.href);
+  const response = await fetch(location.href, { headers: { "Bonnie-Shown": shownCards() } });
   if ([401, 403, 404].includes(response.status)) return location.reload();
   if (!response.ok) throw new Error(response.statusText);
   const page = await parsed(response);
@@ -143,6 +165,7 @@ document.addEventListener("submit", async (event) => {
   if (form.ariaBusy) return;
   form.ariaBusy = "true";
   toast("");
+  let isSettled = false;
   try {
     const body = new URLSearchParams(new FormData(form, event.submitter));
     const response = await fetch(form.action, { method: "POST", body });
@@ -153,12 +176,13 @@ document.addEventListener("submit", async (event) => {
     if (new URL(response.url).pathname !== location.pathname) return location.assign(response.url);
     const box = form.elements.text;
     if (box?.value === body.get("text")) box.value = "";
-    if (form.id === "composer") scrollTo(0, document.documentElement.scrollHeight);
+    if (form.id === "composer") guardingButtons(() => scrollTo(0, document.documentElement.scrollHeight));
+    isSettled = Boolean(form.closest(".question"));
     refresh();
   } catch {
     toast("The server did not answer, so this may or may not have been done.");
   } finally {
-    form.ariaBusy = null;
+    if (!isSettled) form.ariaBusy = null;
   }
 });
 
