@@ -41,9 +41,9 @@ class Watcher:
         commit, begin = Journal._commit, Journal._begin
         number, changes_before = self._order.commits_so_far, 0
 
-        def watched_begin(journal: Journal) -> Any:
+        def watched_begin(journal: Journal, deadline: float) -> Any:
             nonlocal changes_before
-            group = begin(journal)
+            group = begin(journal, deadline)
             if journal.folder == self._order.journal:
                 changes_before = _changes(journal)
             return group
