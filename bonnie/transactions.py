@@ -4,6 +4,7 @@ import json
 import sqlite3
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from pydantic_core import to_jsonable_python
@@ -33,6 +34,48 @@ def dumps(value: Any) -> str:
 def loads(text: str) -> Any:
     """Also reads the Infinity and NaN that older journals may hold."""
     return json.loads(text)
+
+
+def searchable(text: str) -> str:
+    """The text as a plain column can hold it: without NUL and lone surrogates."""
+    return text.replace("\0", " ").encode(errors="replace").decode()
+
+
+def contains(expression: str, part: str = "?") -> str:
+    """SQL that tests for a substring. Unlike LIKE, it has no wildcards and treats case alike everywhere."""
+    return f"replace({expression}, {part}, '') != ({expression})"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scan:
+    """One batch of a table's rows for the trace, newest first. An empty filter matches all."""
+
+    before: float  # a time
+    below: int  # a row number
+    limit: int
+    channel: str = ""
+    address: str = ""
+    run_id: str = ""
+    problems: bool = False
+
+    def clause(self, time_column: str, at_address: str, problem: str = "") -> tuple[str, list[Any]]:
+        """What follows WHERE, and its parameters. `at_address` is built with `Scan.matches`."""
+        filters = {
+            "channel = ?": self.channel,
+            at_address: self.address.strip("/"),
+            "run_id = ?": self.run_id,
+        }
+        chosen = {condition: value for condition, value in filters.items() if value}
+        conditions = [f"{time_column} < ?", "number < ?", *chosen]
+        if self.problems and problem:
+            conditions.append(problem)
+        parameters = [self.before, self.below, *chosen.values(), self.limit]
+        return f"{' AND '.join(conditions)} ORDER BY number DESC LIMIT ?", parameters
+
+    @staticmethod
+    def matches(address: str) -> str:
+        """An address matches in whole parts: `C01` finds each thread in `slack/C01`, and not `slack/C012`."""
+        return contains(f"'/' || {address} || '/'", "'/' || ? || '/'")
 
 
 class Record(NamedTuple):

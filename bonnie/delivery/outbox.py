@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from bonnie.transactions import Reader, Transaction, dumps
+from bonnie.transactions import Reader, Scan, Transaction, dumps
 from bonnie.values import Destination, Json, new_id, present
 
 TOPIC = "outbox"
@@ -50,13 +50,15 @@ def queue(tx: Transaction, post: Post) -> None:
     question_id = post.question["id"] if post.question else ""
     target = current_target(tx, to.channel, to.target)
     tx.execute(
-        "INSERT INTO posts VALUES (NULL,?,?,?,?,?,?,?,?,'pending',NULL,'[]',0,0,0,'',?,NULL)",
+        "INSERT INTO posts (id, run_id, turn_id, channel, target, kind, question_id, body, created_at,"
+        " state, receipts, unsure, attempts, retry_at, error)"
+        " VALUES (?,?,?,?,?,?,?,?,?,'pending','[]',0,0,0,'')",
         (post.id, post.run_id, post.turn_id, to.channel, target, post.kind, question_id, dumps(body), tx.now),
     )
     tx.ring(TOPIC)
 
 
-def select(db: Reader, where: str, parameters: Sequence[Any] = ()) -> list[Post]:
+def _select(db: Reader, where: str, parameters: Sequence[Any] = ()) -> list[Post]:
     rows = db.all(
         "SELECT channel, target, body, parts, receipts, unsure, number, id, run_id, turn_id, kind, state,"
         f" attempts, retry_at, error, created_at, ended_at FROM posts WHERE {where}",
@@ -79,12 +81,46 @@ def _post(channel: str, target: str, body: str, parts: str, receipts: str, unsur
 
 
 def of_run(db: Reader, run_id: str) -> list[Post]:
-    return select(db, "run_id = ? ORDER BY number", (run_id,))
+    return _select(db, "run_id = ? ORDER BY number", (run_id,))
+
+
+def of_turn(db: Reader, run_id: str, turn_id: str) -> list[Post]:
+    return _select(db, "run_id = ? AND turn_id = ? ORDER BY number", (run_id, turn_id))
+
+
+def by_number(db: Reader, number: int) -> Post | None:
+    return next(iter(_select(db, "number = ?", (number,))), None)
+
+
+def every(db: Reader) -> list[Post]:
+    return _select(db, "number > 0 ORDER BY number")
+
+
+def pending(db: Reader) -> list[Post]:
+    return _select(db, "state = 'pending' ORDER BY number")
+
+
+def stuck(db: Reader, run_id: str) -> list[Post]:
+    """The run's undelivered posts that have met an error."""
+    where = "run_id = ? AND state IN ('pending', 'failed') AND error != '' ORDER BY number"
+    return _select(db, where, (run_id,))
+
+
+def stuck_ahead(db: Reader, post: Post) -> Post | None:
+    """An earlier post of the same conversation whose error holds this one up."""
+    where = "state = 'pending' AND channel = ? AND target = ? AND number < ? AND error != '' LIMIT 1"
+    to = post.destination
+    return next(iter(_select(db, where, (to.channel, to.target, post.number))), None)
+
+
+def scan(db: Reader, wanted: Scan) -> list[Post]:
+    at_address = Scan.matches("channel || '/' || target")
+    return _select(db, *wanted.clause("created_at", at_address, "state != 'sent'"))
 
 
 def asking(db: Reader, run_id: str, question_id: str) -> list[Post]:
     """The posts that put this question, wherever it was asked."""
-    return select(db, "run_id = ? AND question_id = ? AND kind = 'question'", (run_id, question_id))
+    return _select(db, "run_id = ? AND question_id = ? AND kind = 'question'", (run_id, question_id))
 
 
 def asked_in(db: Reader, run_id: str, question_id: str, where: Destination) -> Post | None:
@@ -98,18 +134,19 @@ def asked_in(db: Reader, run_id: str, question_id: str, where: Destination) -> P
 
 
 def question_post(db: Reader, post_id: str) -> Post | None:
-    return next(iter(select(db, "kind = 'question' AND id = ?", (post_id,))), None) if post_id else None
+    return next(iter(_select(db, "kind = 'question' AND id = ?", (post_id,))), None) if post_id else None
 
 
 def asked_from_elsewhere(db: Reader, channel: str, target: str) -> list[Post]:
     """The open questions that other conversations have put in this one."""
-    return select(
+    unsettled = _select(
         db,
-        "kind = 'question' AND channel = ? AND target = ? AND json_extract(body, '$.question.elsewhere')"
+        "kind = 'question' AND channel = ? AND target = ?"
         " AND NOT EXISTS (SELECT 1 FROM posts AS later WHERE later.run_id = posts.run_id"
-        " AND later.question_id = posts.question_id AND later.kind = 'settled')",
+        " AND later.question_id = posts.question_id AND later.kind = 'settled') ORDER BY number",
         (channel, target),
     )
+    return [post for post in unsettled if post.question and post.question.get("elsewhere")]
 
 
 def heads(db: Reader) -> list[tuple[str, str, int, float]]:
@@ -122,22 +159,19 @@ def heads(db: Reader) -> list[tuple[str, str, int, float]]:
 
 def head(db: Reader, channel: str, target: str) -> Post | None:
     where = "state = 'pending' AND channel = ? AND target = ? ORDER BY number LIMIT 1"
-    return next(iter(select(db, where, (channel, target))), None)
+    return next(iter(_select(db, where, (channel, target))), None)
 
 
 def begin_try(tx: Transaction, post: Post) -> bool:
     """Note that the next part may land from now on. False if the post has changed since it was read."""
-    return bool(
-        tx.execute(
-            "UPDATE posts SET parts = ?, unsure = ? WHERE number = ? AND id = ? AND state = 'pending'"
-            " AND target = ? AND json_array_length(receipts) = ?",
-            (
-                dumps(post.parts),
-                post.unsure or tx.now,
-                *(post.number, post.id, post.destination.target, len(post.receipts)),
-            ),
-        ).rowcount
+    saved = tx.one(
+        "SELECT receipts FROM posts WHERE number = ? AND id = ? AND state = 'pending' AND target = ?",
+        (post.number, post.id, post.destination.target),
     )
+    if saved is None or len(json.loads(saved[0])) != len(post.receipts):
+        return False
+    _update(tx, post, parts=dumps(post.parts), unsure=post.unsure or tx.now)
+    return True
 
 
 def add_receipt(tx: Transaction, post: Post, receipt: Json) -> bool:
@@ -177,7 +211,11 @@ def current_target(db: Reader, channel: str, target: str) -> str:
 
 def move(tx: Transaction, channel: str, old_target: str, new_target: str) -> None:
     """Send a conversation's waiting and later posts to its new target."""
-    tx.execute("INSERT OR REPLACE INTO moves VALUES (?, ?, ?)", (channel, old_target, new_target))
+    tx.execute(
+        "INSERT INTO moves VALUES (?, ?, ?)"
+        " ON CONFLICT (channel, old_target) DO UPDATE SET new_target = excluded.new_target",
+        (channel, old_target, new_target),
+    )
     tx.execute(
         "UPDATE posts SET target = ? WHERE channel = ? AND target = ? AND state = 'pending'",
         (new_target, channel, old_target),

@@ -112,11 +112,10 @@ def _between_commits(journal: Journal, statement: str) -> Any:
 
 
 def _old_roots(journal: Journal, before: float) -> Iterator[list[str]]:
-    where = f"number > ? AND parent_id IS NULL AND updated_at < ? ORDER BY number LIMIT {BATCH}"
     after = 0
     while True:
         with journal.read() as db:
-            roots = runs.select(db, where, (after, before))
+            roots = runs.idle_roots(db, before, after, BATCH)
         if not roots:
             return
         yield [root.id for root in roots]
@@ -130,7 +129,7 @@ def _tree(db: Reader, root: RunRow) -> list[RunRow]:
 def _obstacle(db: Reader, run: RunRow) -> str:
     if run.state == "waiting":
         return WAITING
-    if run.job or inbox.unfinished(db, run.id, limit=1):
+    if run.job or inbox.has_unfinished(db, run.id):
         return IN_PROGRESS
     states = {post.state for post in outbox.of_run(db, run.id)}
     return UNSENT if "pending" in states else UNDELIVERED if "failed" in states else ""

@@ -4,7 +4,6 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
-from typing import NamedTuple
 
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
@@ -13,23 +12,10 @@ from prometheus_client.utils import floatToGoString
 
 from bonnie.delivery import outbox
 from bonnie.journal import Journal
-from bonnie.runner import inbox, runs, turned_away
+from bonnie.runner import inbox, runs, totals, turned_away
 from bonnie.runner.relay import owner_answers
+from bonnie.runner.totals import BOUNDS, ENDINGS, Totals
 from bonnie.transactions import Reader
-
-ENDINGS = ("completed", "waiting", "failed", "cancelled")
-
-
-class Totals(NamedTuple):
-    channel: str
-    state: str
-    bound: float
-    turns: int
-    seconds: float
-    input_tokens: int
-    output_tokens: int
-    tool_calls: int
-    tool_errors: int
 
 
 class JournalMetrics(Collector):
@@ -46,9 +32,8 @@ class JournalMetrics(Collector):
         return [*metrics, GaugeMetricFamily("bonnie_owner_up", "1 if a process executes runs.", is_owned)]
 
     def _turns(self, db: Reader) -> Iterator[Metric]:
-        bounds = [bound for (bound,) in db.all("SELECT bound FROM turn_bounds ORDER BY bound")]
         by_channel: defaultdict[str, list[Totals]] = defaultdict(list, {name: [] for name in self._channels})
-        for row in map(Totals._make, db.all("SELECT * FROM turn_totals")):
+        for row in totals.read(db):
             by_channel[row.channel].append(row)
         turns = CounterMetricFamily("bonnie_turns", "Turns, by their end.", labels=["channel", "state"])
         times = HistogramMetricFamily("bonnie_turn_seconds", "How long turns took.", labels=["channel"])
@@ -57,8 +42,8 @@ class JournalMetrics(Collector):
         for channel, rows in by_channel.items():
             for state in ENDINGS:
                 turns.add_metric([channel, state], sum(row.turns for row in rows if row.state == state))
-            within = accumulate(sum(row.turns for row in rows if row.bound == bound) for bound in bounds)
-            buckets = list(zip(map(floatToGoString, bounds), within, strict=True))
+            within = accumulate(sum(row.turns for row in rows if row.bound == bound) for bound in BOUNDS)
+            buckets = list(zip(map(floatToGoString, BOUNDS), within, strict=True))
             times.add_metric([channel], buckets, sum(row.seconds for row in rows))
             tokens.add_metric([channel, "input"], sum(row.input_tokens for row in rows))
             tokens.add_metric([channel, "output"], sum(row.output_tokens for row in rows))

@@ -135,7 +135,7 @@ def of_input(db: Reader, row: InputRow, run: RunRow, is_owned: bool) -> Entry:
         steps.append(_progress(row, run, is_owned))
     elif turn_id := row.outcome.get("turn_id"):
         marks = db.turn_marks(run.id, row.created_at)
-        posts = outbox.select(db, "run_id = ? AND turn_id = ? ORDER BY number", (run.id, turn_id))
+        posts = outbox.of_turn(db, run.id, turn_id)
         later = [*_question(row, marks), *_deliveries(db, posts, is_owned)]
         steps += [*_turn(row, marks), *sorted(later, key=lambda step: step.time)]
         if "question" in row.outcome and run.turn_id != turn_id:
@@ -203,7 +203,7 @@ def _question(row: InputRow, marks: Sequence[Record]) -> Iterator[Step]:
 
 def _sequel(db: Reader, row: InputRow, run: RunRow) -> Iterator[Step]:
     """An expiry, or an answer given to a child, begins a turn that has no input of its own."""
-    if inbox.select(db, "run_id = ? AND number > ? AND state != 'queued' LIMIT 1", (run.id, row.number)):
+    if inbox.any_begun_after(db, row):
         return
     if run.question:
         yield Step(run.updated_at, "waiting", asked_of(run.question))
@@ -231,16 +231,10 @@ def asked_of(question: Json) -> str:
 def _deliveries(db: Reader, posts: Sequence[Post], is_owned: bool) -> Iterator[Step]:
     for post in posts:
         step = _delivery(post, is_owned)
-        if step.stage == "sending" and (ahead := _stuck_ahead(db, post)):
+        if step.stage == "sending" and (ahead := outbox.stuck_ahead(db, post)):
             yield Step(step.time, "retrying", f"Behind post {ahead.number}: {ahead.error}", post.number)
         elif post.kind != "settled" or post.error:  # the mere removal of buttons is not worth a step
             yield step
-
-
-def _stuck_ahead(db: Reader, post: Post) -> Post | None:
-    where = "state = 'pending' AND channel = ? AND target = ? AND number < ? AND error != '' LIMIT 1"
-    to = post.destination
-    return next(iter(outbox.select(db, where, (to.channel, to.target, post.number))), None)
 
 
 def _delivery(post: Post, is_owned: bool) -> Step:

@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
 from bonnie.delivery import outbox
@@ -13,19 +13,11 @@ from bonnie.operations import steps
 from bonnie.operations.steps import Entry
 from bonnie.runner import inbox, runs, turned_away
 from bonnie.runner.relay import owner_answers
-from bonnie.transactions import Reader
+from bonnie.transactions import Reader, Scan
 from bonnie.values import Run
 
 BATCH = 100
 ROWS_JUDGED_FOR_A_PAGE = 2000
-
-# An address matches in whole parts, so `C01` finds each thread in `slack/C01`, and not `slack/C012`.
-_AT_ADDRESS = "instr('/' || {} || '/', '/' || ? || '/')"
-_MAY_BE_A_PROBLEM = (
-    "(state != 'done' OR instr(outcome, '\"expires_at\"')"
-    " OR run_id IN (SELECT id FROM runs WHERE state IN ('waiting', 'failed')"
-    " UNION SELECT run_id FROM posts WHERE state != 'sent'))"
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +50,7 @@ class Trace:
     def page(self, limit: int, *, before: float = math.inf, since: float = 0) -> tuple[list[Entry], float]:
         """Entries, newest first, and the `before` of the next page, or 0 if there is none."""
         is_owned = owner_answers(self._journal.folder)
-        sources = [self._batched(source, before) for source in (self._inputs, self._posts, self._turned_away)]
+        sources = [self._batched(source, before) for source in (_inputs, _posts, _turned_away)]
         merged = heapq.merge(*sources, self._counted(before), key=lambda found: -found.time)
         entries: list[Entry] = []
         for judged, found in enumerate(merged):
@@ -81,55 +73,23 @@ class Trace:
     def again(self, entries: Sequence[Entry]) -> list[Entry]:
         """The same messages and posts as they stand now, without those that have been erased."""
         is_owned = owner_answers(self._journal.folder)
-        tables: dict[str, Callable[..., list[Any]]] = {"inputs": inbox.select, "posts": outbox.select}
+        tables: dict[str, Callable[[Reader, int], Any]] = {
+            "inputs": inbox.by_number,
+            "posts": outbox.by_number,
+        }
         with self._journal.read() as db:
-            rows = [row for each in entries for row in tables[each.table](db, "number = ?", (each.number,))]
+            rows = [row for each in entries if (row := tables[each.table](db, each.number))]
             return [entry for row in rows if (entry := _explained(db, row, is_owned))]
 
-    def _batched(
-        self, source: Callable[[Reader, float, int], list[_Found]], before: float
-    ) -> Iterator[_Found]:
-        below = 2**62
+    def _batched(self, source: Callable[[Reader, Scan], list[_Found]], before: float) -> Iterator[_Found]:
+        scan = Scan(before=before, below=2**62, limit=BATCH, **asdict(self._wanted))
         while True:
             with self._journal.read() as db:
-                batch = source(db, before, below)
+                batch = source(db, scan)
             yield from batch
             if len(batch) < BATCH:
                 return
-            below = batch[-1].row.number
-
-    def _where(
-        self, time_column: str, before: float, below: int, at_address: str, problem: str = "1"
-    ) -> tuple[str, list[Any]]:
-        wanted = self._wanted
-        given = {
-            "channel = ?": wanted.channel,
-            at_address: wanted.address.strip("/"),
-            "run_id = ?": wanted.run_id,
-        }
-        chosen = {condition: value for condition, value in given.items() if value}
-        conditions = [f"{time_column} < ?", "number < ?", *chosen, problem if wanted.problems else "1"]
-        return f"{' AND '.join(conditions)} ORDER BY number DESC LIMIT {BATCH}", [
-            before,
-            below,
-            *chosen.values(),
-        ]
-
-    def _inputs(self, db: Reader, before: float, below: int) -> list[_Found]:
-        at_address = f"run_id IN (SELECT id FROM runs WHERE {_AT_ADDRESS.format('address')})"
-        rows = inbox.select(db, *self._where("created_at", before, below, at_address, _MAY_BE_A_PROBLEM))
-        return [_Found(row.created_at, row, runs.get(db, row.run_id).view()) for row in rows]
-
-    def _posts(self, db: Reader, before: float, below: int) -> list[_Found]:
-        at_address = _AT_ADDRESS.format("channel || '/' || target")
-        where = self._where("created_at", before, below, at_address, "state != 'sent'")
-        return [_Found(post.created_at, post, run_of(db, post)) for post in outbox.select(db, *where)]
-
-    def _turned_away(self, db: Reader, before: float, below: int) -> list[_Found]:
-        if self._wanted.run_id:
-            return []
-        rows = turned_away.select(db, *self._where("time", before, below, _AT_ADDRESS.format("address")))
-        return [_Found(row.time, row, stand_in(row.channel, row.address, row.sender)) for row in rows]
+            scan = replace(scan, below=batch[-1].row.number)
 
     def _counted(self, before: float) -> list[_Found]:
         if self._wanted.run_id or self._wanted.address:
@@ -139,12 +99,24 @@ class Trace:
         return [_Found(row.time, row, stand_in(row.channel)) for row in rows if row.time < before]
 
 
+def _inputs(db: Reader, scan: Scan) -> list[_Found]:
+    return [_Found(row.created_at, row, runs.get(db, row.run_id).view()) for row in inbox.scan(db, scan)]
+
+
+def _posts(db: Reader, scan: Scan) -> list[_Found]:
+    return [_Found(post.created_at, post, run_of(db, post)) for post in outbox.scan(db, scan)]
+
+
+def _turned_away(db: Reader, scan: Scan) -> list[_Found]:
+    rows = turned_away.scan(db, scan)
+    return [_Found(row.time, row, stand_in(row.channel, row.address, row.sender)) for row in rows]
+
+
 def _explained(db: Reader, row: Any, is_owned: bool) -> Entry | None:
     if isinstance(row, turned_away.TurnedAway):
         return steps.of_turned_away(row)
     if isinstance(row, outbox.Post):
-        of_its_turn = "run_id = ? AND json_extract(outcome, '$.turn_id') = ? ORDER BY id DESC LIMIT 1"
-        is_a_step = row.turn_id and inbox.select(db, of_its_turn, (row.run_id, row.turn_id))
+        is_a_step = row.turn_id and inbox.any_ended_by(db, row.run_id, row.turn_id)
         return None if is_a_step else steps.of_post(row, is_owned)
     # Read again, so that the input and its run are of one moment.
     row, run = inbox.find(db, row.run_id, row.id), runs.find(db, row.run_id)
@@ -157,9 +129,9 @@ def run_of(db: Reader, post: outbox.Post) -> Run:
 
 
 def find_post(db: Reader, number: int) -> outbox.Post:
-    if number >= 2**63 or not (found := outbox.select(db, "number = ?", (number,))):
+    if number >= 2**63 or not (found := outbox.by_number(db, number)):
         raise NotFound(f"There is no post {number}.")
-    return found[0]
+    return found
 
 
 def settle_post(journal: Journal, number: int, *, drop: bool) -> None:

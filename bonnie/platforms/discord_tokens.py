@@ -26,7 +26,10 @@ class Tokens:
 
     def keep(self, tx: Transaction, interaction_id: str, webhook: str) -> None:
         sealed = self._seal.encrypt(webhook.encode())
-        tx.execute("INSERT OR IGNORE INTO discord_tokens VALUES (?, ?, ?)", (interaction_id, sealed, tx.now))
+        tx.execute(
+            "INSERT INTO discord_tokens VALUES (?, ?, ?) ON CONFLICT DO NOTHING",
+            (interaction_id, sealed, tx.now),
+        )
 
     def find(self, db: Reader, interaction_id: str) -> Deferred | None:
         row = db.one("SELECT * FROM discord_tokens WHERE interaction_id = ?", (interaction_id,))

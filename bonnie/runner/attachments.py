@@ -13,7 +13,7 @@ def store(tx: Transaction, run_id: str, files: Sequence[File]) -> list[Json]:
     references = []
     for file in files:
         digest = hashlib.sha256(file.data).hexdigest()
-        tx.execute("INSERT OR IGNORE INTO files VALUES (?, ?, ?)", (run_id, digest, file.data))
+        tx.execute("INSERT INTO files VALUES (?, ?, ?) ON CONFLICT DO NOTHING", (run_id, digest, file.data))
         references.append(
             {"filename": scrub(file.filename), "media_type": scrub(file.media_type), "digest": digest}
         )

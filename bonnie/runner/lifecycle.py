@@ -119,11 +119,9 @@ def _close(tx: Transaction, run: RunRow, state: str, outcome: Json) -> None:
     run.set_state(tx, state, **present(error=outcome.get("error")))
     run.job, run.ready_at, run.cancelling, run.attempts, run.from_broker = None, None, False, 0, False
     run.last_ending = outcome = outcome | present(state=state, turn_id=run.turn_id, usage=run.usage)
-    rows = inbox.unfinished(tx, run.id)
     tx.ring(run.id, "0")
-    for row in rows:
-        if row.state == "running":
-            inbox.set_state(tx, row, _INPUT_STATES[state], outcome)
+    for row in inbox.running(tx, run.id):
+        inbox.set_state(tx, row, _INPUT_STATES[state], outcome)
     tx.ring(ENDED_TOPIC, run.id)
     if state != "waiting":
         for child in runs.children(tx, run):
@@ -131,8 +129,7 @@ def _close(tx: Transaction, run: RunRow, state: str, outcome: Json) -> None:
                 child.awaited = False
                 if state != "completed":
                     cancel(tx, child)
-    if any(row.state == "queued" for row in rows):
-        advance(tx, run)
+    advance(tx, run)
     _wake_parent(tx, run)
 
 

@@ -9,14 +9,14 @@ from operator import add, attrgetter
 from typing import Any, cast
 
 from bonnie.errors import InvalidRunId, NotFound
+from bonnie.runner import task_ledger, totals
 from bonnie.runner.questions import as_suspend
-from bonnie.transactions import Reader, Record, Transaction, dumps, loads
+from bonnie.transactions import Reader, Record, Transaction, contains, dumps, loads, searchable
 from bonnie.values import Json, Run, Usage
 
 STATES = ("pending", "running", "waiting", "interrupted", "completed", "failed", "cancelled", "retired")
 READY_JOBS = ("turn", "compact")
 WORK_TOPIC = "work"  # rung with the ID of a run that has become ready
-NEAREST_RUNS = 500
 
 
 @dataclass(slots=True)
@@ -68,7 +68,11 @@ class RunRow:
     def record(self, tx: Transaction, record_type: str, data: Json) -> int:
         self.seq += 1
         self.updated_at = tx.now
-        tx.append(self.id, Record(self.seq, record_type, self.turn_id, tx.now, data))
+        record = Record(self.seq, record_type, self.turn_id, tx.now, data)
+        tx.append(self.id, record)
+        totals.count(tx, self.channel, self.id, record)
+        if record_type == "state":
+            task_ledger.note_state(tx, self.id, self.seq)
         return self.seq
 
     def set_state(self, tx: Transaction, state: str, **data: Any) -> None:
@@ -94,7 +98,7 @@ class RunRow:
             for at in changed
         ]
         if self.saved is None:
-            self.number = tx.execute(_INSERT, stored).lastrowid or 0
+            self.number = tx.one(_INSERT, stored)[0]
         else:
             assignments = ", ".join(f"{_COLUMNS[at]} = ?" for at in changed)
             tx.execute(f"UPDATE runs SET {assignments} WHERE number = ?", (*stored, self.number))
@@ -127,7 +131,9 @@ class RunRow:
 _COLUMNS = [each.name for each in fields(RunRow)][:-3]
 _FIRST_JSON = _COLUMNS.index("output")
 _values = attrgetter(*_COLUMNS)
-_INSERT = f"INSERT INTO runs ({', '.join(_COLUMNS)}) VALUES ({', '.join('?' * len(_COLUMNS))})"
+_INSERT = (
+    f"INSERT INTO runs ({', '.join(_COLUMNS)}) VALUES ({', '.join('?' * len(_COLUMNS))}) RETURNING number"
+)
 _SELECT = f"SELECT {', '.join(_COLUMNS)}, number FROM runs WHERE "
 
 
@@ -167,7 +173,6 @@ def at(db: Reader, address: str) -> RunRow | None:
 def create(tx: Transaction, run_id: str = "", **columns: Any) -> RunRow:
     run = RunRow(id=run_id or f"run-{os.urandom(8).hex()}", created_at=tx.now, **columns)
     tx.rows[run.id] = run
-    run.save(tx)
     run.set_state(tx, "pending")
     if run.address:
         tx.execute("INSERT INTO addresses VALUES (?, ?)", (run.address, run.id))
@@ -201,26 +206,41 @@ def expired(db: Reader, now: float) -> list[RunRow]:
     return select(db, "expires_at <= ? ORDER BY expires_at LIMIT 100", (now,))
 
 
+def every(db: Reader) -> list[RunRow]:
+    return select(db, "number > 0 ORDER BY number")
+
+
+def waiting(db: Reader) -> list[RunRow]:
+    return select(db, "state = 'waiting' ORDER BY number")
+
+
+def idle_roots(db: Reader, since: float, after: int, limit: int) -> list[RunRow]:
+    """Runs with no parent and no change since a time, from the one after a number on."""
+    where = "number > ? AND parent_id IS NULL AND updated_at < ? ORDER BY number LIMIT ?"
+    return select(db, where, (after, since, limit))
+
+
 def newest(
     db: Reader, *, limit: int, before: int = 0, visible_to: str = "", search: str = "", **equal: str
 ) -> list[RunRow]:
-    """A page of runs. `visible_to` narrows to those that a principal owns or may be asked about."""
+    """A page of runs. `visible_to` narrows to those that a principal owns or may be asked about.
+
+    A negative `limit` is none.
+    """
+    limit = limit if limit >= 0 else 2**62
     before = before or 2**62
     conditions = [f"{column} = ?" for column, value in equal.items() if value]
     parameters: list[Any] = [value for value in equal.values() if value]
     if visible_to:
-        conditions.append("(owner = ? OR instr(question, ?))")
+        conditions.append(f"(owner = ? OR {contains('question')})")
         parameters += [visible_to, dumps(visible_to)]
     if search:
-        # Looking up each run's messages soon fills a page with a common word, but jumps about the file.
-        # Past the nearest runs, one pass over all messages costs less.
-        said = "FROM inputs WHERE instr(lower(json_extract(body, '$.text')), lower(?))"
+        in_run = contains("lower(id || ' ' || address || ' ' || title || ' ' || response)", "lower(?)")
+        in_message = contains("lower(text)", "lower(?)")
         conditions.append(
-            "(instr(lower(id || ' ' || address || ' ' || title || ' ' || response), lower(?))"
-            f" OR iif(number > min(?, (SELECT max(number) FROM runs)) - {NEAREST_RUNS},"
-            f" EXISTS (SELECT 1 {said} AND run_id = runs.id), id IN (SELECT run_id {said})))"
+            f"({in_run} OR EXISTS (SELECT 1 FROM inputs WHERE run_id = runs.id AND {in_message}))"
         )
-        parameters += [search, before, search, search]
+        parameters += [searchable(search)] * 2
     where = " AND ".join([*conditions, "number < ?"])
     return select(db, f"{where} ORDER BY number DESC LIMIT ?", (*parameters, before, limit))
 

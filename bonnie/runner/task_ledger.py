@@ -33,11 +33,16 @@ def find_attempt(db: Reader, run_id: str) -> Attempt | None:
     return Attempt(*row) if row else None
 
 
+def note_state(tx: Transaction, run_id: str, seq: int) -> None:
+    """Make a status event due, if the run is a task's. Any channel can change such a run's state."""
+    tx.execute("UPDATE nats_attempts SET state_seq = ? WHERE run_id = ?", (seq, run_id))
+
+
 def unpublished(db: Reader, limit: int) -> list[tuple[Attempt, int, int]]:
     """Attempts that have status events due, each with the positions that those lie after and up to."""
     rows = db.all(
         f"SELECT {_ATTEMPT}, published_seq, state_seq FROM nats_attempts"
-        " INDEXED BY nats_attempts_unpublished WHERE published_seq < state_seq LIMIT ?",
+        " WHERE published_seq < state_seq LIMIT ?",
         (limit,),
     )
     return [(Attempt(*row[:4]), row[4], row[5]) for row in rows]
@@ -55,7 +60,7 @@ def find_refusal(db: Reader, delivery: str) -> Json | None:
 def add_refusal(tx: Transaction, delivery: str, result: Json) -> None:
     tx.execute("DELETE FROM nats_refusals WHERE created_at < ?", (tx.now - REFUSAL_SECONDS,))
     tx.execute(
-        "INSERT OR IGNORE INTO nats_refusals VALUES (?,?,?,?)",
+        "INSERT INTO nats_refusals VALUES (?,?,?,?) ON CONFLICT DO NOTHING",
         (delivery, result.get("run_id", ""), dumps(result), tx.now),
     )
 

@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from bonnie.errors import BonnieError
 from bonnie.journal import Journal
 from bonnie.redaction import scrub
-from bonnie.transactions import Reader, Transaction, dumps
+from bonnie.transactions import Reader, Scan, Transaction
 
 KEPT = 5000
 SAVE_SECONDS = 1
@@ -48,14 +48,28 @@ def note(
 ) -> None:
     """For an authentic event. `reason` is Bonnie's own wording, never the message's text."""
     described = [scrub(text)[:300] for text in (reason, address, sender)]
-    cursor = tx.execute(
-        "INSERT INTO turned_away VALUES (NULL,?,?,?,?,?,?)", (tx.now, channel, outcome, *described)
+    (number,) = tx.one(
+        "INSERT INTO turned_away (time, channel, outcome, reason, address, sender) VALUES (?,?,?,?,?,?)"
+        " RETURNING number",
+        (tx.now, channel, outcome, *described),
     )
-    tx.execute("DELETE FROM turned_away WHERE number <= ?", ((cursor.lastrowid or 0) - KEPT,))
+    tx.execute("DELETE FROM turned_away WHERE number <= ?", (number - KEPT,))
 
 
-def select(db: Reader, where: str, parameters: Sequence[Any] = ()) -> list[TurnedAway]:
-    return [TurnedAway(*row) for row in db.all(f"SELECT * FROM turned_away WHERE {where}", parameters)]
+def scan(db: Reader, wanted: Scan) -> list[TurnedAway]:
+    if wanted.run_id:
+        return []
+    where, parameters = wanted.clause("time", Scan.matches("address"))
+    query = f"SELECT number, time, channel, outcome, reason, address, sender FROM turned_away WHERE {where}"
+    return [TurnedAway(*row) for row in db.all(query, parameters)]
+
+
+def add_count(tx: Transaction, channel: str, reason: str, count: int) -> None:
+    tx.execute(
+        "INSERT INTO strangers VALUES (?,?,?,?,?) ON CONFLICT (channel, reason)"
+        " DO UPDATE SET count = strangers.count + excluded.count, time = excluded.time",
+        (channel, reason, count, tx.now, tx.now),
+    )
 
 
 def counted(db: Reader) -> list[TurnedAway]:
@@ -68,9 +82,8 @@ def counted(db: Reader) -> list[TurnedAway]:
 
 
 def erase(tx: Transaction, addresses: Sequence[str]) -> None:
-    tx.execute(
-        "DELETE FROM turned_away WHERE address IN (SELECT value FROM json_each(?))", (dumps(addresses),)
-    )
+    for address in addresses:
+        tx.execute("DELETE FROM turned_away WHERE address = ?", (address,))
 
 
 class Strangers:
@@ -102,8 +115,4 @@ class Strangers:
         timer.start()
         with suppress(BonnieError), self._journal.transaction() as tx:
             for (channel, reason), count in counts.items():
-                tx.execute(
-                    "INSERT INTO strangers VALUES (?,?,?,?,?)"
-                    " ON CONFLICT DO UPDATE SET count = count + excluded.count, time = excluded.time",
-                    (channel, reason, count, tx.now, tx.now),
-                )
+                add_count(tx, channel, reason, count)

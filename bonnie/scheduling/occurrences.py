@@ -39,7 +39,8 @@ class Occurrence:
 def save(tx: Transaction, occurrence: Occurrence) -> None:
     fire = occurrence.fire
     tx.execute(
-        "INSERT INTO occurrences VALUES (NULL,?,?,?,?,?,?,?,?,?) ON CONFLICT (id) DO UPDATE SET"
+        "INSERT INTO occurrences (id, name, kind, scheduled_at, revision, state, prepared, error, work)"
+        " VALUES (?,?,?,?,?,?,?,?,?) ON CONFLICT (id) DO UPDATE SET"
         " state = excluded.state, prepared = excluded.prepared, error = excluded.error, work = excluded.work",
         (
             *(fire.id, fire.name, fire.kind, _stored(fire.scheduled_at), occurrence.revision),
@@ -54,7 +55,7 @@ def find(db: Reader, occurrence_id: str) -> Occurrence | None:
 
 
 def unfinished(db: Reader) -> list[Occurrence]:
-    return _select(db, f"INDEXED BY occurrences_open WHERE state IN {UNFINISHED} ORDER BY name, number")
+    return _select(db, f"WHERE state IN {UNFINISHED} ORDER BY name, number")
 
 
 def newest(db: Reader, name: str, limit: int) -> list[Occurrence]:

@@ -70,9 +70,7 @@ def _progress(db: Reader, work: Work) -> Progress:
         return Progress(work, "waiting" if run.state == "waiting" else "running", run.view(), result)
     if result.state != "completed":
         return Progress(work, "failed", run.view(), result, result.error or "The turn was cancelled.")
-    posts = (
-        outbox.select(db, "run_id = ? AND turn_id = ?", (run.id, result.turn_id)) if work.destination else []
-    )
+    posts = outbox.of_turn(db, run.id, result.turn_id) if work.destination else []
     if (
         post := next((each for each in posts if each.kind == "reply" and each.state != "sent"), None)
     ) is None:

@@ -234,7 +234,7 @@ class Soak:
             self.findings += [f"stuck: {each}" for each in checks.unfinished(db)]
             self.findings += [f"stuck: the run {run.id} still waits" for run in checks.waiting(db)]
             self.findings += [f"lost: {each}" for each in checks.failures(db) if THREE_DEATHS not in each]
-            given_up = [row.run_id for row in inbox.select(db, "instr(outcome, ?)", [THREE_DEATHS])]
+            given_up = [row.run_id for row in inbox.every(db) if THREE_DEATHS in str(row.outcome)]
             excused = {each for at in given_up for each in [at, *children.ancestors(db, runs.get(db, at))]}
             recoveries = db.one("""SELECT count(*) FROM records WHERE data = '{"cause":"recovery"}'""")[0]
         for target, text in self.threads.items():

@@ -39,8 +39,9 @@ def with_slack(journal, **settings):
     return make_scheduled_agent(journal, channels=[Slack(**settings)])
 
 
-def test_the_present_format_has_a_saved_journal():
-    assert (FOLDER / f"format-{VERSION}.db.gz").exists(), "run: python tests/crash/make_journal.py"
+def test_the_format_before_this_one_has_a_saved_journal():
+    """The newest format changes until it is released, and is saved then."""
+    assert (FOLDER / f"format-{VERSION - 1}.db.gz").exists(), "run: python tests/crash/make_journal.py"
 
 
 @each_journal
@@ -53,7 +54,7 @@ def test_it_reads_as_it_did_when_it_was_saved(name, tmp_path, monkeypatch):
     for path, then in replies.items():
         assert known_part(http.get(API + path).json, then) == then, path
     with agent._wiring.core.journal.read() as db:
-        assert [post.text for post in outbox.select(db, "state = 'pending'")] == ["done: say posted"]
+        assert [post.text for post in outbox.pending(db)] == ["done: say posted"]
         assert inbox.seen(db, "event-1")
 
 

@@ -33,7 +33,7 @@ def snapshot(journal: Path) -> Iterator[Reader]:
 
 
 def waiting(db: Reader) -> list[RunRow]:
-    return runs.select(db, "state = 'waiting'")
+    return runs.waiting(db)
 
 
 def is_working(db: Reader, run: RunRow) -> bool:
@@ -42,9 +42,7 @@ def is_working(db: Reader, run: RunRow) -> bool:
         awaited = [child for child in runs.children(db, run) if child.awaited]
         held = [child for child in awaited if child.job or child.state == "waiting"]
         return not held or any(is_working(db, child) or _is_uncertain(child) for child in held)
-    return (
-        run.job is not None or run.in_turn or (run.state != "waiting" and bool(inbox.unfinished(db, run.id)))
-    )
+    return run.job is not None or run.in_turn or (run.state != "waiting" and inbox.has_unfinished(db, run.id))
 
 
 def _is_uncertain(run: RunRow) -> bool:
@@ -52,22 +50,22 @@ def _is_uncertain(run: RunRow) -> bool:
 
 
 def unfinished(db: Reader) -> list[str]:
-    working = [f"the run {run.id} is {run.state}" for run in runs.select(db, "1") if is_working(db, run)]
-    pending = outbox.select(db, "state = 'pending'")
+    working = [f"the run {run.id} is {run.state}" for run in runs.every(db) if is_working(db, run)]
+    pending = outbox.pending(db)
     return working + [f"a {post.kind} is not delivered {post.error}".strip() for post in pending]
 
 
 def failures(db: Reader) -> list[str]:
     """Turns and deliveries that ended badly. A crash alone must cause none."""
-    turns = [(row.outcome or {}).get("error", "") for row in inbox.select(db, "state = 'failed'")]
-    return turns + [post.error for post in outbox.select(db, "state = 'failed'")]
+    turns = [(row.outcome or {}).get("error", "") for row in inbox.every(db) if row.state == "failed"]
+    return turns + [post.error for post in outbox.every(db) if post.state == "failed"]
 
 
 def broken(db: Reader, acknowledged: Counter[str], seen: Sightings) -> list[str]:
     """A line for each broken promise, beginning with its kind. Stuck work is for the waiter to find."""
     if faults := [row[0] for row in db.all("PRAGMA integrity_check") if row[0] != "ok"]:
         return [f"unsound: {fault}" for fault in faults]
-    records = {run.id: db.records(run.id) for run in runs.select(db, "1")}
+    records = {run.id: db.records(run.id) for run in runs.every(db)}
     steps = _steps_by_call(records)
     return [
         *_histories(db, records),
@@ -79,7 +77,7 @@ def broken(db: Reader, acknowledged: Counter[str], seen: Sightings) -> list[str]
 
 
 def _histories(db: Reader, records: dict[str, list[Record]]) -> Iterator[str]:
-    for run in runs.select(db, "1"):
+    for run in runs.every(db):
         if [record.seq for record in records[run.id]] != list(range(1, run.seq + 1)):
             yield f"unsound: the run {run.id} has a gap in its records"
         for compacted in (False, True):
@@ -93,7 +91,7 @@ def _histories(db: Reader, records: dict[str, list[Record]]) -> Iterator[str]:
 
 
 def _inputs(db: Reader, records: dict[str, list[Record]], acknowledged: Counter[str]) -> Iterator[str]:
-    rows = inbox.select(db, "kind = 'message'")
+    rows = [row for row in inbox.every(db) if row.kind == "message"]
     saved = Counter(row.body.get("text", "") for row in rows)
     for text, times in acknowledged.items():
         if saved[text] != times:
@@ -134,13 +132,15 @@ def _responses(run_id: str, history: list[Record], rows: list[inbox.InputRow]) -
 
 
 def _posts(db: Reader) -> Iterator[str]:
-    endings = outbox.select(db, "kind IN ('reply', 'question', 'failure')")
+    endings = [post for post in outbox.every(db) if post.kind in ("reply", "question", "failure")]
     posted = Counter((post.run_id, post.turn_id, post.kind, post.destination) for post in endings)
     for (run_id, _, kind, to), times in posted.items():
         if times > 1:
             yield f"repeated: a {kind} of the run {run_id} was queued {times} times for {to.target}"
     turns = {(post.run_id, post.turn_id) for post in endings}
-    for row in inbox.select(db, "kind = 'message' AND state IN ('done', 'failed')"):
+    for row in inbox.every(db):
+        if row.kind != "message" or row.state not in ("done", "failed"):
+            continue
         if "reply_to" in row.body and (row.run_id, (row.outcome or {}).get("turn_id")) not in turns:
             yield f"lost: no reply to {row.body.get('text', '')!r} was queued for its channel"
 

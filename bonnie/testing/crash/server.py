@@ -88,7 +88,7 @@ class Server:
         run_id: str = _ok(self.post(f"{API}/addresses/{quote(address, safe='')}", by=by)).json()["run_id"]
 
         def saved(db: Reader) -> int:
-            return sum(row.body.get("text") == text for row in inbox.select(db, "run_id = ?", (run_id,)))
+            return sum(row.body.get("text") == text for row in inbox.of_run(db, run_id))
 
         self._once(f"/runs/{run_id}", {"text": text, **body}, by, saved)
         self.expect(text)

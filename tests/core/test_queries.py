@@ -1,0 +1,96 @@
+"""The queries stay cheap however much waits, and the columns that they need are filled by migration."""
+
+import json
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from bonnie.journal import MIGRATIONS, Journal
+from bonnie.runner import inbox, lifecycle, runs, task_ledger
+from bonnie.runner.admission import admit
+from bonnie.scheduling import occurrences
+from bonnie.values import Input, Limits
+
+
+def send(tx, text="hello"):
+    return admit(tx, Input(channel="http", text=text, address="http/a", policy="queue"), Limits()).run_id
+
+
+def instructions(tx, action):
+    """How many steps SQLite's virtual machine takes for the action."""
+    steps = []
+    connection = tx.execute("SELECT 1").connection
+    connection.set_progress_handler(lambda: steps.append(1), 1)
+    action()
+    connection.set_progress_handler(None, 1)
+    return len(steps)
+
+
+def test_a_turn_costs_no_more_behind_a_long_queue(tmp_path):
+    def cost(queued):
+        with Journal(tmp_path / str(queued)).transaction() as tx:
+            run = runs.get(tx, send(tx))
+            for _ in range(queued):
+                row = inbox.prepare(tx, run, Input(channel="http", text="next"), "message", "queue")
+                inbox.set_state(tx, row, "queued")
+
+            def two_turns():
+                lifecycle.take_steers(tx, run, None)
+                lifecycle.complete(tx, run, run.seq, "done")
+                lifecycle.park(tx, run, {"id": "c", "kind": "question", "prompt": "Which?"})
+                assert inbox.has_unfinished(tx, run.id)
+
+            return instructions(tx, two_turns)
+
+    assert cost(3000) == cost(300)
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        inbox.backlog,
+        lambda db: inbox.require_room(db, 5),
+        lambda db: inbox.unfinished(db, "r"),
+        lambda db: task_ledger.unpublished(db, 5),
+        occurrences.unfinished,
+    ],
+)
+def test_what_looks_for_open_work_does_not_read_finished_work(tmp_path, query):
+    with Journal(tmp_path).transaction() as tx:
+        empty = instructions(tx, lambda: query(tx))
+        for number in map(str, range(200)):
+            inbox.set_state(tx, inbox.InputRow(number, "r", "http", "message", "", "", 0, None, {}), "done")
+            task_ledger.add_attempt(tx, task_ledger.Attempt("t", "a", number, "g"), 1, has_events=False)
+            tx.execute(
+                "INSERT INTO occurrences VALUES (NULL,?,'s','cron','','','completed',1,'','[]')", [number]
+            )
+        assert instructions(tx, lambda: query(tx)) < empty + 50
+
+
+@pytest.mark.parametrize(
+    ("search", "is_found"),
+    [("NEEDLE", True), ("100%", True), ("n_edle", False), ("%e", False), ("text", False)],
+)
+def test_search_takes_its_words_literally(tmp_path, search, is_found):
+    with Journal(tmp_path).transaction() as tx:
+        send(tx, "a\0 needle, 100%")
+        assert bool(runs.newest(tx, limit=1, search=search)) == is_found
+
+
+def test_migration_fills_the_new_columns_even_from_json_that_is_not_strict(tmp_path):
+    body = json.dumps({"text": "a needle", "submission": True, "trace": {"n": float("inf")}})
+    outcome = json.dumps({"state": "completed", "turn_id": "t", "output": float("nan")})
+    with closing(sqlite3.connect(tmp_path / "journal.db")) as old:
+        old.executescript(
+            "".join(MIGRATIONS[each].read_text() for each in range(1, 8)) + "PRAGMA user_version=7"
+        )
+        old.execute(
+            "INSERT INTO inputs VALUES (1,'i','r','http','message','queue','done',1,2,?,?)", (body, outcome)
+        )
+        old.execute("INSERT INTO inputs VALUES (2,'j','r','http','clear','queue','queued',1,NULL,'{}',NULL)")
+        old.commit()
+    with Journal(tmp_path).read() as db:
+        assert [row.id for row in inbox.submissions(db, "r")] == ["i"]
+        assert inbox.any_ended_by(db, "r", "t")
+        assert db.all("SELECT text FROM inputs ORDER BY number") == [("a needle",), ("",)]
