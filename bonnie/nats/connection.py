@@ -3,9 +3,10 @@
 import asyncio
 import logging
 import os
+import re
 import ssl
 import threading
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -27,6 +28,8 @@ log = logging.getLogger("bonnie")
 CONNECT_SECONDS = 4
 PING_SECONDS = 8  # two unanswered pings end a connection, before the broker gives its tasks away
 FAULTS = (nats.errors.Error, OSError, BrokerUnavailable)  # OSError includes every timeout
+
+_URL_BREAK = re.compile(r",(?=\s*\w+://)")  # a password may hold a comma too
 
 HostConnection = Callable[[], tuple[Client, asyncio.AbstractEventLoop]]
 
@@ -136,7 +139,7 @@ class Line:
 class ConnectionSettings:
     """What is not given comes from `NATS_URL`, `NATS_TOKEN` and the like, unless `connection` is."""
 
-    url: str | None = None
+    url: str | Sequence[str] | None = None  # several are tried in order
     token: str | None = None
     nkey_seed: str | None = None
     username: str | None = None
@@ -162,43 +165,58 @@ class Dialer:
                 )
             self.place = "the host's connection"
             return
-        url = setting(given.url, "NATS_URL")
-        self.place, in_url = _split_url(url)
-        self._options: dict[str, Any] = _credentials(given, in_url) | {
-            "tls": given.tls or _tls(),
-            "inbox_prefix": inbox_prefix,
-        }
+        in_code = given.url if isinstance(given.url, str | None) else ",".join(map(str, given.url))
+        urls = [_split_url(url.strip()) for url in _URL_BREAK.split(setting(in_code, "NATS_URL"))]
+        shared_options = {"tls": given.tls or _tls(), "inbox_prefix": inbox_prefix}
+        self._brokers = [(place, _credentials(given, in_url) | shared_options) for place, in_url in urls]
+        self.place = self._brokers[0][0]  # the last that answered
 
     def dial(self) -> Line:
-        """One try. Raises `BrokerUnavailable`, or `ConfigError` if the broker refuses the credentials."""
+        """Tries each broker once. Raises `BrokerUnavailable`, or `ConfigError` if all refuse the login."""
         if self._host_connection is not None:
             return _borrow(self._host_connection)
         loop = shared.acquire()
         try:
-            return Line(call(loop, self._connect()), loop, is_owned=True)
+            return Line(self._connect_to_any(loop), loop, is_owned=True)
         except BaseException:
             shared.release()
             raise
 
-    async def _connect(self) -> Client:
-        outcome = await self._log_in()
+    def _connect_to_any(self, loop: asyncio.AbstractEventLoop) -> Client:
+        faults: list[Exception] = []
+        for place, options in self._brokers:
+            try:
+                nc = call(loop, self._connect(place, options))
+            except (BrokerUnavailable, ConfigError) as error:
+                faults.append(error)
+            else:
+                self.place = place
+                return nc
+        if all(isinstance(fault, ConfigError) for fault in faults):
+            raise faults[0]
+        raise BrokerUnavailable(" ".join(map(str, faults)))
+
+    async def _connect(self, place: str, options: dict[str, Any]) -> Client:
+        outcome = await self._log_in(place, options)
         if isinstance(outcome, Client):
             return outcome
         if isinstance(outcome, ConnectionResetError | BrokenPipeError):
-            outcome = await self._hear_refusal() or outcome
-        raise _explain(outcome, self.place)
+            outcome = await self._hear_refusal(place, options) or outcome
+        raise _explain(outcome, place)
 
-    async def _hear_refusal(self) -> Exception | None:
+    async def _hear_refusal(self, place: str, options: dict[str, Any]) -> Exception | None:
         """nats-py pings before it reads the answer to its login, and a broker that has refused the login
         resets the connection at that, so the reason is lost. A verbose client waits for the answer."""
-        outcome = await self._log_in(verbose=True)
+        outcome = await self._log_in(place, options, verbose=True)
         if not isinstance(outcome, Client):
             return outcome
         with suppress(*FAULTS):
             await outcome.close()  # of no use for work: the broker would confirm every message
         return None
 
-    async def _log_in(self, *, verbose: bool = False) -> Client | Exception:
+    async def _log_in(
+        self, place: str, options: dict[str, Any], *, verbose: bool = False
+    ) -> Client | Exception:
         """A connection, or the cause of there being none."""
         nc, causes = Client(), []
 
@@ -212,7 +230,7 @@ class Dialer:
 
         try:
             await nc.connect(
-                self.place,
+                place,
                 name="bonnie",
                 error_cb=note,
                 verbose=verbose,
@@ -221,7 +239,7 @@ class Dialer:
                 reconnect_time_wait=0,
                 connect_timeout=CONNECT_SECONDS,
                 ping_interval=PING_SECONDS,
-                **self._options,
+                **options,
             )
         except FAULTS as error:
             with suppress(Exception):
@@ -256,6 +274,10 @@ def _explain(cause: Exception, place: str) -> Exception:
             f"The NATS broker at {place} refuses the credentials."
             " Check NATS_TOKEN, NATS_NKEY_SEED, or NATS_USERNAME and NATS_PASSWORD."
         )
+    if "maximum" in str(cause).lower() and "connections" in str(cause).lower():
+        return BrokerUnavailable(
+            f"The NATS broker at {place} is at its limit of connections. Raise its max_connections."
+        )
     if isinstance(cause, ssl.SSLCertVerificationError):
         return ConfigError(
             f"The certificate of the NATS broker at {place} is not trusted:"
@@ -281,7 +303,7 @@ def _split_url(url: str) -> tuple[str, dict[str, str]]:
     """The URL without its credentials, and those as options of nats-py."""
     if not url:
         raise ConfigError("No NATS broker is named. Set NATS_URL, such as nats://127.0.0.1:4222.")
-    unusable = ConfigError("The NATS URL must be one nats://, tls://, ws:// or wss:// host, with no path.")
+    unusable = ConfigError("Each NATS URL must be one nats://, tls://, ws:// or wss:// host, with no path.")
     try:
         parts = urlsplit(url)
         host, _ = parts.netloc.rpartition("@")[2], parts.port

@@ -6,7 +6,7 @@ import threading
 
 import nkeys
 import pytest
-from broker_support import certificate, take
+from broker_support import certificate, nats_server, take
 from flask import Flask, current_app
 from support import until
 
@@ -88,6 +88,28 @@ def test_tls_with_a_client_certificate(make_broker, make_agent, round_trip, tmp_
 def test_tls_is_never_dropped_for_a_broker_without_it(broker, make_agent):
     make_agent(channels=[channel := api(url=broker.url, tls=ssl.create_default_context())])
     assert "secure connection" in faults(channel)
+
+
+@pytest.mark.parametrize("as_given", [list, ", ".join])
+def test_the_next_broker_is_used_when_the_first_goes_down(broker, make_agent, cleanup, tmp_path, as_given):
+    second = cleanup.enter_context(nats_server(tmp_path / "second", 'authorization { token: "a,b" }'))
+    urls = as_given([broker.url, second.url.replace("//", "//a,b@")])
+    make_agent(channels=[channel := api(url=urls)]).start()
+    broker.wait_for("api")
+    broker.kill()
+    second.wait_for("api")
+    transport = NatsTransport(subject="api", url=urls)
+    cleanup.callback(transport.close)
+    assert "nats-api" in Client(transport=transport).info().channels
+    second.kill()
+    assert faults(channel).count("cannot be reached") == 2
+
+
+def test_a_brokers_connection_limit_is_named(make_broker, make_agent, connect):
+    broker = make_broker("max_connections: 1")
+    connect(broker.url)
+    make_agent(channels=[channel := api(url=broker.url)])
+    assert {"limit of connections" in faults(channel) or faults(channel) for _ in range(50)} == {True}
 
 
 def test_a_websocket_url(make_broker, round_trip):
