@@ -9,7 +9,7 @@ from datetime import UTC, datetime, timedelta
 
 from bonnie import wire
 from bonnie.delivery import outbox
-from bonnie.errors import BadRequest, ConfigError, JournalUnavailable
+from bonnie.errors import BadRequest, ConfigError, Conflict, JournalUnavailable
 from bonnie.redaction import scrub, whereabouts
 from bonnie.runner import lifecycle
 from bonnie.runner.core import Core
@@ -73,6 +73,8 @@ class Clock:
         fire = self._fire(self.schedules[name], id, scheduled_at, kind or "manual")
         with self._core.journal.transaction(urgent=True) as tx:
             if (saved := occurrences.find(tx, fire.id)) is None:
+                if occurrences.was_erased(tx, fire.id):
+                    raise Conflict("That ID has fired before, and its occurrence has been pruned.")
                 is_the_clocks = fire.kind == "cron" and fire.id == derived_id(name, fire.scheduled_at)
                 if re.fullmatch("schedule-[0-9a-f]{32}", fire.id) and not is_the_clocks:
                     raise BadRequest("An ID of that form is the clock's own. Choose another.")
@@ -203,6 +205,8 @@ class _Ticker:
             if is_new:
                 tx.set_fact(fact, {"times": times, "since": now.timestamp()})
             if moment is None or occurrences.find(tx, fire_id := derived_id(schedule.name, moment)):
+                return
+            if occurrences.was_erased(tx, fire_id):
                 return
             was_owed = schedule.name in self._due or tx.fact(fact)["since"] < moment.timestamp()
             catches_up = schedule.catch_up == "latest"

@@ -47,6 +47,8 @@ def prune(journal: Journal, older_than: float, dry_run: bool, vacuum: bool, as_j
         if dry_run and pruned.run_ids:
             click.echo("\n".join(pruned.run_ids))
         click.echo(f"{'Would remove' if dry_run else 'Removed'} {plural(len(pruned.run_ids), 'run')}.")
+        if pruned.occurrences:
+            click.echo(f"Also {plural(pruned.occurrences, 'old occurrence')} of schedules.")
         for obstacle, count in pruned.kept.items():
             click.echo(f"Kept {plural(count, 'old conversation')} with {obstacle}.")
     if not dry_run:

@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from typing import Any
 
 from bonnie.delivery import outbox
@@ -14,7 +15,7 @@ from bonnie.errors import Conflict
 from bonnie.journal import BUSY_SECONDS, Journal
 from bonnie.runner import attachments, inbox, runs, task_ledger, turned_away
 from bonnie.runner.runs import RunRow
-from bonnie.scheduling import progress
+from bonnie.scheduling import occurrences, progress
 from bonnie.tools.workspace import remove_workspace
 from bonnie.transactions import Reader, Transaction
 
@@ -37,6 +38,7 @@ _REMEDIES = {
 class Pruned:
     run_ids: list[str] = field(default_factory=list)
     kept: Counter[str] = field(default_factory=Counter)  # old conversations, by what holds them
+    occurrences: int = 0
 
 
 def delete(journal: Journal, run_id: str) -> list[str]:
@@ -79,7 +81,24 @@ def prune(journal: Journal, before: float, *, dry_run: bool) -> Pruned:
         with journal.transaction() as tx:
             outbox.erase_notices(tx, before)
         _sweep(journal)
+    pruned.occurrences = _prune_occurrences(journal, before, set(pruned.run_ids), dry_run=dry_run)
     return pruned
+
+
+def _prune_occurrences(journal: Journal, before: float, erased_runs: set[str], *, dry_run: bool) -> int:
+    """Erase the old, finished firings of schedules that have no run left, and count them."""
+    count, after_id, moment = 0, "", datetime.fromtimestamp(max(before, 0), UTC)
+    while True:
+        with journal.read() if dry_run else journal.transaction() as db:
+            batch = occurrences.old(db, moment, after_id, 10 * BATCH)
+            for each in batch:
+                if all(work.run_id in erased_runs or not runs.find(db, work.run_id) for work in each.work):
+                    count += 1
+                    if isinstance(db, Transaction):
+                        occurrences.erase(db, each.fire.id)
+        if not batch:
+            return count
+        after_id = batch[-1].fire.id
 
 
 def scour(journal: Journal, *, vacuum: bool) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
+from bonnie.runner import inbox
 from bonnie.scheduling.definitions import Fire
 from bonnie.transactions import Reader, Transaction, dumps
 from bonnie.values import Json
@@ -66,6 +67,27 @@ def last_cron_time(db: Reader, name: str, before: datetime) -> datetime | None:
     clause = "WHERE name = ? AND kind = 'cron' AND scheduled_at < ? ORDER BY scheduled_at DESC LIMIT 1"
     found = _select(db, clause, (name, _stored(before)))
     return found[0].fire.scheduled_at if found else None
+
+
+def old(db: Reader, before: datetime, after_id: str, limit: int) -> list[Occurrence]:
+    """Finished ones, in the order of their IDs. Never a schedule's last firing, which catching up needs."""
+    clause = (
+        f"WHERE id > ? AND scheduled_at < ? AND state NOT IN {UNFINISHED} AND (kind != 'cron' OR EXISTS ("
+        " SELECT 1 FROM occurrences AS later WHERE later.name = occurrences.name AND later.kind = 'cron'"
+        " AND later.scheduled_at > occurrences.scheduled_at)) ORDER BY id LIMIT ?"
+    )
+    return _select(db, clause, (after_id, _stored(before), limit))
+
+
+def erase(tx: Transaction, occurrence_id: str) -> None:
+    """Its ID stays among the keys of past inputs, so that a late repeat of its trigger runs nothing."""
+    tx.execute("DELETE FROM occurrences WHERE id = ?", (occurrence_id,))
+    if not was_erased(tx, occurrence_id):
+        inbox.remember(tx, f"occurrence:{occurrence_id}", "", "")
+
+
+def was_erased(db: Reader, occurrence_id: str) -> bool:
+    return inbox.seen(db, f"occurrence:{occurrence_id}") is not None
 
 
 def _stored(moment: datetime) -> str:
