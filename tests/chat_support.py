@@ -12,6 +12,7 @@ from bonnie.delivery import outbox
 from bonnie.platforms import base
 from bonnie.runner import runs, turned_away
 from bonnie.testing import ScriptedModel, call, effect, last_said, pause, platforms
+from bonnie.transactions import Scan
 
 sys.path.append(str(ROOT / "examples" / "mattermost"))
 from fake_mattermost import FakeMattermost
@@ -94,12 +95,15 @@ class Bot:
 
     @property
     def outbox(self):
-        return self.read(outbox.select, "1 ORDER BY number")
+        return self.read(outbox.every)
 
     @property
     def reasons(self):
         """Why events were turned away, oldest first."""
-        return [each.reason for each in self.read(turned_away.select, "1 ORDER BY number")]
+        return [
+            each.reason
+            for each in reversed(self.read(turned_away.scan, Scan(before=2**62, below=2**62, limit=2**62)))
+        ]
 
     @property
     def heard(self):
