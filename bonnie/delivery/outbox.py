@@ -67,6 +67,9 @@ def _select(db: Reader, where: str, parameters: Sequence[Any] = ()) -> list[Post
     return [_post(*row) for row in rows]
 
 
+select = _select  # for the console's run page
+
+
 def _post(channel: str, target: str, body: str, parts: str, receipts: str, unsure: float, *rest: Any) -> Post:
     names = ("number", "id", "run_id", "turn_id", "kind", "state", "attempts", "retry_at", "error")
     saved = json.loads(body)

@@ -141,9 +141,9 @@ def of_run(db: Reader, run_id: str) -> list[InputRow]:
 _UNFINISHED = "run_id = ? AND ended_at IS NULL AND state IN ('queued', 'running')"
 
 
-def unfinished(db: Reader, run_id: str) -> list[InputRow]:
+def unfinished(db: Reader, run_id: str, condition: str = "1 = 1", limit: int = 2**62) -> list[InputRow]:
     """The run's queued and running inputs, oldest first. This reads the whole queue."""
-    return _select(db, f"{_UNFINISHED} ORDER BY number", (run_id,))
+    return _select(db, f"{_UNFINISHED} AND {condition} ORDER BY number LIMIT ?", (run_id, limit))
 
 
 def has_unfinished(db: Reader, run_id: str) -> bool:

@@ -66,7 +66,7 @@ def _previous_rest(db: Reader, run_id: str, seq: int) -> int:
         " ORDER BY seq DESC LIMIT 1",
         (run_id, seq),
     ):
-        seq = row[0]
+        seq = int(row[0])
         if loads(row[1])["state"] not in ("running", "interrupted"):
             return seq
     return 0
