@@ -1,7 +1,7 @@
 """What an agent is made of, and how that is settled for one turn."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -144,7 +144,7 @@ def collect_tools(entries: Iterable[Any], *, connect: bool = True) -> dict[str, 
         elif isinstance(entry, Tool):
             found.append(entry)
         else:
-            found.append(_tool_for(entry) if callable(entry) else from_function(entry))
+            found.append(_tool_for(entry) if isinstance(entry, Hashable) else from_function(entry))
     if subagents:
         _require_unique("subagents", [each.name for each in subagents])
         found.append(_delegate_to(tuple(subagents)))

@@ -1,18 +1,18 @@
-"""Turns a typed function into a tool."""
+"""Turns a typed callable into a tool."""
 
 import functools
 import inspect
 import json
-import typing
+import re
 from collections.abc import Callable
-from typing import Annotated, Any, TypeVar, overload
+from typing import Any, TypedDict, TypeVar, Unpack, overload
 
 import pydantic
-from pydantic.fields import FieldInfo
-from pydantic.json_schema import GenerateJsonSchema
 
 from bonnie.errors import ConfigError, ToolError
 from bonnie.protocols import ToolSpec
+from bonnie.tools import signature
+from bonnie.tools.arguments import adapted
 from bonnie.tools.tool import Approval, OnCrash, Tool, ToolContext, as_approval
 from bonnie.values import Json
 
@@ -21,49 +21,47 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _OPTIONS = "_bonnie_tool"
 
 
+class Options(TypedDict, total=False):
+    name: str
+    description: str
+    approval: bool | Approval
+    on_crash: OnCrash
+    timeout: float | None
+    parallel: bool
+
+
 @overload
 def tool(function: Function, /, **options: Any) -> Function: ...
 @overload
-def tool(
-    *,
-    name: str = "",
-    description: str = "",
-    approval: bool | Approval = False,
-    on_crash: OnCrash = "ask",
-    timeout: float | None = None,
-    parallel: bool = False,
-) -> Callable[[Function], Function]: ...
-def tool(
-    function: Any = None,
-    /,
-    *,
-    name: str = "",
-    description: str = "",
-    approval: bool | Approval = False,
-    on_crash: OnCrash = "ask",
-    timeout: float | None = None,
-    parallel: bool = False,
-    **unknown: Any,
-) -> Any:
+def tool(function: str = "", /, **options: Unpack[Options]) -> Callable[[Function], Function]: ...
+def tool(function: Any = None, /, **options: Any) -> Any:
     """Give a function its tool settings. It can still be called as before.
+
+    They are `name`, `description`, `approval`, `on_crash`, `timeout` and `parallel`. One that is left
+    out keeps the value that the function has from an earlier `tool`.
 
     `on_crash` is for a call that a crash cut off: `ask` a person, `retry` it with the same
     `ctx.idempotency_key`, or `report` to the model that its effect is unknown.
     """
-    if unknown:
+    if unknown := options.keys() - Options.__annotations__:
         raise ConfigError(
-            f"@tool has no setting {min(unknown)}. "
-            " It takes name, description, approval, on_crash, timeout and parallel."
+            f"@tool has no setting {min(unknown)}. It takes {', '.join(Options.__annotations__)}."
         )
-    options: Json = {"name": name, "description": description, "approval": approval, "on_crash": on_crash}
-    options |= {"timeout": timeout, "parallel": parallel}
+    if isinstance(function, str):
+        function, options = None, {"name": function} | options
 
     def decorate(plain: Any) -> Any:
+        if isinstance(plain, staticmethod | classmethod):
+            return type(plain)(decorate(plain.__func__))
+        _require_callable(plain)
+
         # A wrapper, so that one function can be two tools with different settings.
-        @functools.wraps(plain)
+        @functools.wraps(plain, updated=("__dict__",) if inspect.isroutine(plain) else ())
         def configured(*args: Any, **kwargs: Any) -> Any:
             return plain(*args, **kwargs)
 
+        if not hasattr(plain, "__name__"):
+            configured.__name__, configured.__doc__ = _name(plain), _docstring(plain)
         setattr(configured, _OPTIONS, options)
         return configured
 
@@ -72,31 +70,40 @@ def tool(
 
 def from_function(function: Callable[..., Any]) -> Tool:
     """Types give the schema and the docstring gives the description."""
-    options = getattr(function, _OPTIONS, {})
-    name = options.get("name") or getattr(function, "__name__", "")
-    if not callable(function) or not name:
-        raise ConfigError(f"{function!r} is not a tool. Give a named function with typed parameters.")
-    original = inspect.unwrap(function)
-    if inspect.iscoroutinefunction(original) or inspect.isasyncgenfunction(original):
+    _require_callable(function)
+    options: Json = {}
+    for layer in signature.layers(function):  # a partial of a guarded tool is guarded too
+        options = getattr(layer, _OPTIONS, {}) | options
+    name = options.get("name") or _name(function)
+    if name == "<lambda>":
+        raise ConfigError('A lambda has no name. Give it one of ASCII letters: tool(..., name="look_up").')
+    if _is_async(function):
         raise ConfigError(f"The tool {name} is async. Make it a plain function: tools run on threads.")
-    context_names, model, schema = _signature(name, function)
+    docstring = _docstring(function)
+    takes = signature.read(name, function, docstring)
 
     def parse(arguments: Json) -> Json:
         try:
-            checked = model.model_validate_json(json.dumps(arguments))
+            checked = takes.model.model_validate_json(json.dumps(arguments))
         except pydantic.ValidationError as error:
             raise ToolError(f"Bad arguments for {name}: {explain(error)}") from None
-        return {str(field.alias): getattr(checked, key) for key, field in model.model_fields.items()}
+        return {str(field.alias): getattr(checked, key) for key, field in takes.model.model_fields.items()}
 
-    description = options.get("description") or inspect.getdoc(function) or ""
-    return Tool(
-        spec=ToolSpec(name, description, schema),
-        parse=parse,
-        run=lambda context, arguments: function(**arguments, **dict.fromkeys(context_names, context)),
-        approval=as_approval(options.get("approval")),
-        on_crash=options.get("on_crash", "ask"),
-        timeout=options.get("timeout"),
-        parallel=options.get("parallel", False),
+    def run(context: ToolContext, arguments: Json) -> Any:
+        named = arguments | dict.fromkeys(takes.context_names, context)
+        positional = [named.pop(key) for key in takes.positional_names]
+        return function(*positional, **named)
+
+    return adapted(
+        Tool(
+            spec=ToolSpec(name, options.get("description") or docstring, takes.schema),
+            parse=parse,
+            run=run,
+            approval=as_approval(options.get("approval")),
+            on_crash=options.get("on_crash", "ask"),
+            timeout=options.get("timeout"),
+            parallel=options.get("parallel", False),
+        )
     )
 
 
@@ -106,43 +113,35 @@ def explain(error: pydantic.ValidationError) -> str:
     return "; ".join(f"{'.'.join(map(str, f['loc']))[:100]}: {f['msg']}".removeprefix(": ") for f in faults)
 
 
-class _WithoutTitles(GenerateJsonSchema):
-    def field_title_should_be_set(self, schema: Any) -> bool:
-        return False
+def _require_callable(function: Any) -> None:
+    if not callable(function):
+        raise ConfigError(f"{function!r} is not a tool. Give a named function with typed parameters.")
 
 
-def _signature(name: str, function: Callable[..., Any]) -> tuple[list[str], type[pydantic.BaseModel], Json]:
-    try:
-        hints = typing.get_type_hints(function, include_extras=True)
-    except (NameError, TypeError) as error:
-        raise ConfigError(f"The types of the tool {name} cannot be read: {error}. Import them.") from None
-    context_names: list[str] = []
-    fields: dict[str, Any] = {}
-    for index, parameter in enumerate(inspect.signature(function).parameters.values()):
-        if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
-            raise ConfigError(f"The tool {name} takes {parameter}. Give it plain named parameters only.")
-        if (hint := hints.get(parameter.name)) is None:
-            raise ConfigError(
-                f"The tool {name} has no type for its parameter {parameter.name}."
-                f" Add one, as in `{parameter.name}: str`."
-            )
-        if hint in (ToolContext, ToolContext | None):
-            context_names.append(parameter.name)
-            continue
-        default = ... if parameter.default is parameter.empty else parameter.default
-        if isinstance(default, FieldInfo):
-            hint, default = Annotated[hint, default], ...
-        # An alias lets a parameter be called `schema` or `_id`, which pydantic keeps for itself.
-        described = Annotated[hint, pydantic.Field(alias=parameter.name)]  # type: ignore[valid-type]
-        fields[f"field{index}"] = described if default is ... else (described, default)
-    try:
-        config = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False)
-        model = pydantic.create_model(name, __config__=config, **fields)
-        schema = model.model_json_schema(schema_generator=_WithoutTitles)
-    except pydantic.PydanticUserError:
-        raise ConfigError(
-            f"The tool {name} has a parameter whose type JSON cannot carry."
-            " Use str, int, float, bool, lists, dicts, dataclasses or pydantic models."
-        ) from None
-    del schema["title"]
-    return context_names, model, schema
+def _name(function: Any) -> str:
+    if isinstance(function, functools.partial) and not hasattr(function, "__name__"):
+        return _name(function.func)
+    in_snake_case = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(function).__name__).lower()
+    return getattr(function, "__name__", in_snake_case)
+
+
+def _docstring(function: Any) -> str:
+    if isinstance(function, functools.partial) and "__doc__" not in vars(function):
+        return _docstring(function.func)
+    if (
+        not hasattr(function, "__name__")
+        and inspect.ismethod(function.__call__)
+        and function.__call__.__doc__
+    ):
+        return _docstring(function.__call__)
+    return inspect.getdoc(function) or ""
+
+
+def _is_async(function: Any) -> bool:
+    """A decorator of the author's own may be what runs the coroutine, so that one is believed."""
+    for layer in signature.layers(function):
+        if inspect.iscoroutinefunction(layer) or inspect.isasyncgenfunction(layer):
+            return True
+        if inspect.isroutine(layer) and getattr(layer, "__globals__", None) is not globals():
+            break
+    return False

@@ -1,7 +1,6 @@
 """The tools of an MCP server, as a tool set."""
 
 import base64
-import hashlib
 import json
 import logging
 import os
@@ -20,6 +19,7 @@ from bonnie.errors import ConfigError, ToolError
 from bonnie.protocols import ToolSpec
 from bonnie.redaction import scrub
 from bonnie.tools import options
+from bonnie.tools.arguments import adapted, portable_name
 from bonnie.tools.reading import LARGEST_MEDIA
 from bonnie.tools.results import EFFECT_UNKNOWN
 from bonnie.tools.tool import Approval, OnCrash, Tool, ToolContext, ToolOutput, as_approval
@@ -86,6 +86,7 @@ class MCP:
     def tools(self) -> Sequence[Tool]:
         """While the server is down these are the ones that it last listed, so the turn goes on."""
         connection = self._connection()
+        connection.refresh_if_stale()
         if not self._tools:
             connection.settled.wait(max(self._wait_until - time.monotonic(), 0))
         with self._lock:
@@ -150,7 +151,7 @@ class MCP:
         schema = {"type": "object", "properties": {}} | json.loads(scrub(json.dumps(schema)))
         if (timeout := options.for_tool(self._timeout, name, None)) is not None:
             options.require_positive("MCP", timeout=timeout)
-        return Tool(
+        plain = Tool(
             spec=ToolSpec(model_name(self._prefix + name), scrub(description), schema),
             parse=partial(_checked, name, schema),
             run=partial(self._call, name),
@@ -160,6 +161,7 @@ class MCP:
             timeout=timeout and timeout + START_SECONDS,
             parallel=options.for_tool(self._parallel, name, False),
         )
+        return adapted(plain)
 
     def _call(self, name: str, context: ToolContext, arguments: Json) -> ToolOutput:
         from bonnie.tools.mcp_connection import Lost, SessionExpired
@@ -187,11 +189,8 @@ class MCP:
 
 
 def model_name(name: str) -> str:
-    """MCP allows dots and 128 characters, and models do not. A digest keeps changed names apart."""
-    if re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
-        return name
-    digest = hashlib.sha256(name.encode(errors="replace")).hexdigest()[:6]
-    return f"{re.sub(r'[^A-Za-z0-9_-]', '_', name)[:57]}_{digest}"
+    """MCP allows dots, 128 characters and a leading digit, and models do not."""
+    return portable_name(name, r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
 
 
 def _address(server: str | Sequence[str | os.PathLike[str]]) -> tuple[str, list[str], str]:
@@ -231,6 +230,19 @@ def _has_default(schema: Any) -> bool:
     return isinstance(schema, dict) and schema.get("default") is not None
 
 
+def _is_copy(texts: list[str], structured: Any) -> bool:
+    """Whether the text says it all. The official SDK wraps a plain value as {"result": value}."""
+    values = []
+    for text in texts:
+        try:
+            values.append(json.loads(text))
+        except (ValueError, RecursionError):
+            values.append(text)
+    is_wrapped = isinstance(structured, dict) and list(structured) == ["result"]
+    plain = structured["result"] if is_wrapped else structured
+    return bool(texts) and (structured in values or plain in (*values, *texts, values, texts))
+
+
 def _as_output(result: Any) -> ToolOutput:
     texts: list[str] = []
     files: list[File] = []
@@ -251,6 +263,6 @@ def _as_output(result: Any) -> ToolOutput:
                 texts.append(f"[A file of type {media_type} is left out: a result may hold 5 MiB of files.]")
             else:
                 files.append(File(f"{block.type}-{len(files) + 1}", media_type, data))
-    if not texts and result.structured_content is not None:
+    if result.structured_content is not None and not _is_copy(texts, result.structured_content):
         texts.append(json.dumps(result.structured_content, ensure_ascii=False))
     return ToolOutput("\n".join(texts) or ("Failed." if result.is_error else "Done."), result.is_error, files)

@@ -4,9 +4,11 @@ import asyncio
 import concurrent.futures
 import json
 import logging
+import math
 import os
 import threading
-from collections.abc import AsyncIterator
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +17,7 @@ import httpx2
 from mcp import Client, StdioServerParameters
 from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import streamable_http_client
+from mcp.client.subscriptions import ListenNotSupportedError, SubscriptionLost
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 from mcp_types import (
     INVALID_PARAMS,
@@ -36,6 +39,7 @@ from bonnie.workers import spawn
 
 MOST_PAGES = 100
 CLOSE_SECONDS = 10
+REFRESH_SECONDS = 60  # the least time between unprompted listings
 KEY = "bonnie/idempotency_key"
 
 
@@ -96,12 +100,21 @@ class Connection:
         self._last_words = b""
         self._loop = asyncio.new_event_loop()
         self._deadline: asyncio.Timeout | None = None
-        self._listing: asyncio.Future[None] | None = None
+        self._listing = asyncio.Lock()
+        self._stale_at = math.inf
+        self._tasks: set[asyncio.Future[Any]] = set()
         self._thread = spawn("mcp", lambda: self._run(start_seconds))
 
     @property
     def is_usable(self) -> bool:
         return not self._is_retired and self._thread.is_alive()
+
+    def refresh_if_stale(self) -> None:
+        """For servers that announce nothing. The turn that asks does not wait for the new list."""
+        with self._lock:
+            if not self._is_retired and time.monotonic() >= self._stale_at:
+                self._stale_at = time.monotonic() + REFRESH_SECONDS
+                self._loop.call_soon_threadsafe(self._in_background, self._list)
 
     def call(self, name: str, arguments: Json, key: str, seconds: float, stop: Stop) -> CallToolResult:
         with self._lock:
@@ -177,21 +190,47 @@ class Connection:
                 if not self._is_retired:
                     self._deadline.reschedule(None)
                 self.settled.set()
+                self._in_background(self._follow_changes)
                 await asyncio.Future()
 
     async def _list(self) -> None:
         assert self._client is not None
-        tools, cursor = [], None
-        for _ in range(MOST_PAGES):
-            page = await self._client.list_tools(cursor=cursor)
-            tools += page.tools
-            if not (cursor := page.next_cursor):
-                break
-        self.listed = tools
+        async with self._listing:  # or an older list could land last
+            tools: dict[str, Tool] = {}
+            cursors: list[str | None] = [None]
+            while len(cursors) <= MOST_PAGES:
+                page = await self._client.list_tools(cursor=cursors[-1])
+                tools |= {each.name: each for each in page.tools}
+                if page.next_cursor in cursors:  # an empty one is a cursor too
+                    break
+                cursors.append(page.next_cursor)
+            self._stale_at = time.monotonic() + max(page.ttl_ms / 1000, REFRESH_SECONDS)
+            if list(tools.values()) != self.listed:
+                self.listed = list(tools.values())
+
+    async def _follow_changes(self) -> None:
+        """Since protocol 2026-07-28, changes are announced only on a stream that the client opens."""
+        assert self._client is not None
+        while True:
+            try:
+                async with self._client.listen(tools_list_changed=True) as changes:
+                    await self._list()  # for a change from before the stream was open
+                    async for _ in changes:
+                        await self._list()
+            except ListenNotSupportedError:
+                return
+            except (MCPError, SubscriptionLost, TimeoutError, ValueError):
+                await asyncio.sleep(REFRESH_SECONDS)
+            await asyncio.sleep(1)
 
     async def _on_message(self, message: object) -> None:
         if isinstance(message, ToolListChangedNotification) and self.listed is not None:
-            self._listing = asyncio.gather(self._list(), return_exceptions=True)  # type: ignore[assignment]
+            self._in_background(self._list)
+
+    def _in_background(self, work: Callable[[], Awaitable[None]]) -> None:
+        task = asyncio.gather(work(), return_exceptions=True)  # after a failure the last list stays
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
 
     @asynccontextmanager
     async def _over_http(self) -> AsyncIterator[Any]:

@@ -2,7 +2,9 @@
 
 import os
 import re
+import textwrap
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -23,6 +25,17 @@ LONGEST_HEADER = 16 * 1024
 MOST_FILES_LISTED = 100
 
 _HEADER = re.compile(r"---[ \t]*\n(.*?)^---[ \t]*$", re.DOTALL | re.MULTILINE)
+# Only these two are read, so no other field can be wrong. Each runs up to the next line with a key.
+_FIELD = re.compile(
+    r"""^["']?(?P<key>name|description)["']?[ \t]*:(?P<value>.*(?:\n(?!["']?[\w-]+["']?:).*)*)""",
+    re.IGNORECASE | re.MULTILINE,
+)
+# Wholly in quotes, a block, or an opening bracket with no prose after it.
+_YAML_VALUE = re.compile(
+    r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^']|'')*')(?:\s+#[^\n]*+)*"""
+    r"""|[|>][-+\d]*(?:[ \t]+#[^\n]*)?[ \t]*\n.*|[\[{][^\]}]*""",
+    re.DOTALL,
+)
 
 
 @dataclass(frozen=True)
@@ -108,6 +121,16 @@ def _bundled(main: Path) -> Iterator[str]:
                 yield str(path.relative_to(main.parent))
 
 
+def _value(key: str, written: str) -> Any:
+    """People write a description as prose, which YAML would refuse at a colon and cut at a #."""
+    import yaml
+
+    if key == "description" and not _YAML_VALUE.fullmatch(written.strip()):
+        return re.sub(r"(?m)\n#.*", "", written)
+    # This loader makes only strings, lists and dicts, so that `name: 2024` or `name: no` is text.
+    return yaml.load("value: " + written.replace("\n", "\n ").lstrip(" \t"), yaml.BaseLoader)["value"]
+
+
 def parse(text: str, path: Path, default_name: str) -> Skill:
     import yaml
 
@@ -117,15 +140,19 @@ def parse(text: str, path: Path, default_name: str) -> Skill:
     stripped = text.lstrip()
     if not (header := _HEADER.match(stripped[:LONGEST_HEADER])):
         raise broken("has no header. Begin it with `name:` and `description:` between two lines of ---")
-    try:
-        # This loader makes only strings, lists and dicts, so that `name: 2024` or `name: no` is text.
-        fields = yaml.load(header[1], yaml.BaseLoader)
-    except (yaml.YAMLError, RecursionError, ValueError, OverflowError) as error:
-        mark = getattr(error, "problem_mark", None)
-        lines_before = text[: len(text) - len(stripped)].count("\n") + 1
-        where = f" on line {lines_before + mark.line + 1}" if mark else ""
-        raise broken(f"has bad YAML{where}. Put quotes round a value that has a colon in it") from None
-    fields = fields if isinstance(fields, dict) else {}
+    fields: dict[str, Any] = {}
+    lines = textwrap.dedent(header[1])
+    for field in _FIELD.finditer(lines):
+        if (key := field["key"].lower()) in fields:
+            raise broken(f"has two `{key}:` lines. Keep one")
+        try:
+            fields[key] = _value(key, field["value"])
+        except (yaml.YAMLError, RecursionError, ValueError, OverflowError):
+            line = text[: len(text) - len(stripped)].count("\n") + lines[: field.start()].count("\n") + 2
+            raise broken(f"has bad YAML on line {line}. Check its quotes and brackets") from None
+    if not fields:
+        with suppress(yaml.YAMLError, RecursionError, ValueError, OverflowError, TypeError):
+            fields = dict(yaml.load(lines, yaml.BaseLoader))  # written as {name: ..., description: ...}
     name, description = fields.get("name") or default_name, fields.get("description")
     if not isinstance(name, str) or not re.fullmatch(rf"\w[\w .-]{{0,{LONGEST_NAME - 1}}}", name):
         raise broken(f"has an unusable name. Use up to {LONGEST_NAME} letters, digits and hyphens")

@@ -76,6 +76,13 @@ def chart() -> Image:
     return Image(data=b"\x89PNG\r\n\x1a\nchart", format="png")
 
 
+@server.tool()
+async def grow(ctx: Context) -> str:
+    server.add_tool(lambda: "new", name="sprout")
+    await ctx.notify_tools_changed()
+    return "grown"
+
+
 if len(sys.argv) == 2:
     server.run()
 else:

@@ -89,7 +89,8 @@ def test_empty_folder_adds_nothing(make_desk):
     [
         ("bad/notes.md", "x", "has no SKILL.md"),
         ("bad.md", "Just words", "has no header"),
-        ("bad.md", "---\nname: bad\ndescription: Use when: asked\n---\nx", "bad YAML on line 3"),
+        ("bad.md", '---\nname: bad\ndescription: "a\\q"\n---\nx', "bad YAML on line 3"),
+        ("bad.md", "---\ndescription: a\ndescription: b\n---\nx", "two `description:` lines"),
         ("bad.md", "---\nname: bad\n---\nx", "needs a `description:`"),
         ("bad.md", "---\nname: [a]\ndescription: d\n---\nx", "unusable name"),
         ("bad.md", "---\ndescription: d\n---\n", "no instructions"),
@@ -105,6 +106,29 @@ def test_broken_skill_is_named_at_start_up(make_agent, path, text, cause):
     with pytest.raises(ConfigError, match=cause) as raised:
         make_agent(folder="agent")
     assert "skills/bad" in str(raised.value) and "\n" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("header", "description"),
+    [
+        ("description: Handle returns. Use when: a parcel comes back.", None),
+        ("description: Fix order #5 first", None),
+        ('description: "Refund" requests go here', None),
+        ("description: [beta] *Bold* `code` @all", None),
+        ("argument-hint: [order] [reason]\ndescription: Returns", "Returns"),
+        (
+            "description: Returns\n  Use when: asked\nand more\n# a note\nmetadata:\n  name: x y!",
+            "Returns Use when: asked and more",
+        ),
+        ("Description:Returns\nname: ok  # a note", "Returns"),
+        ("description: >-\n  Use when: asked\n  #5\nlicense: MIT", "Use when: asked #5"),
+        ("  description: 'It''s: fine'  # a note", "It's: fine"),
+        ('{"description": "Returns"}', "Returns"),
+    ],
+)
+def test_headers_as_people_write_them_load_whole(header, description):
+    skill = parse(f"---\n{header}\n---\nx", Path("ok.md"), "ok")
+    assert (skill.name, skill.description) == ("ok", description or header.removeprefix("description: "))
 
 
 PIECES = [

@@ -1,0 +1,188 @@
+"""Reads a callable's parameters: their types, defaults and descriptions."""
+
+import inspect
+import math
+import sys
+import types
+import typing
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated, Any
+
+import pydantic
+import typing_extensions
+from pydantic.fields import FieldInfo
+from pydantic.json_schema import GenerateJsonSchema
+
+from bonnie.errors import ConfigError
+from bonnie.tools.tool import ToolContext
+from bonnie.values import Json
+
+_CONFIG = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+@dataclass(frozen=True)
+class Signature:
+    model: type[pydantic.BaseModel]  # of the parameters that the model gives
+    schema: Json
+    context_names: list[str]
+    positional_names: list[str]
+
+
+def layers(function: Any) -> Iterator[Any]:
+    """A callable and each that it wraps, down to the code that was written."""
+    for _ in range(100):
+        yield function
+        if isinstance(function, partial):
+            function = function.func
+        elif hasattr(function, "__wrapped__"):
+            function = function.__wrapped__
+        elif callable(function) and not inspect.isroutine(function) and not inspect.isclass(function):
+            function = function.__call__
+            if not inspect.ismethod(function):
+                return
+        else:
+            return
+
+
+def read(name: str, function: Callable[..., Any], docstring: str) -> Signature:
+    try:
+        parameters = inspect.signature(function).parameters
+    except (ValueError, TypeError) as error:
+        raise ConfigError(
+            f"The parameters of the tool {name} cannot be read: {error}. Call it from a function of your own."
+        ) from None
+    # A call could override these, and the model must not.
+    bound = {key for each in layers(function) if isinstance(each, partial) for key in each.keywords}
+    descriptions = _descriptions(docstring)
+    context_names: list[str] = []
+    fields: dict[str, Any] = {}
+    for parameter in (each for each in parameters.values() if each.name not in bound):
+        hint = _type_of(name, function, parameter)
+        if _is_context(hint):
+            context_names.append(parameter.name)
+        else:
+            fields[parameter.name] = _field(parameter, hint, descriptions.get(parameter.name))
+    try:
+        model, schema = _model(name, fields)
+    except pydantic.PydanticUserError:
+        raise _unusable_type(name, fields) from None
+    positional = [key for key, each in parameters.items() if each.kind is each.POSITIONAL_ONLY]
+    return Signature(model, schema, context_names, positional)
+
+
+def _type_of(name: str, function: Any, parameter: inspect.Parameter) -> Any:
+    """One at a time, since the return type and a bound parameter's need not exist at run time."""
+    if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+        raise ConfigError(
+            f"The tool {name} takes {parameter}. Give it plain named parameters only,"
+            " and use functools.wraps in a decorator."
+        )
+    if parameter.annotation is parameter.empty:
+        if parameter.name in ("self", "cls"):
+            raise ConfigError(f"The tool {name} is a method of a class. Take it from an instance.")
+        raise ConfigError(
+            f"The tool {name} has no type for its parameter {parameter.name}."
+            f" Add one, as in `{parameter.name}: str`."
+        )
+    *_, written = layers(function)
+    module = sys.modules.get(getattr(written, "__module__", ""))
+    names = {"ToolContext": ToolContext} | getattr(written, "__globals__", vars(module) if module else {})
+    holder = types.SimpleNamespace(__annotations__={"it": parameter.annotation})
+    try:
+        return _portable(typing.get_type_hints(holder, names, include_extras=True)["it"], {})
+    except (NameError, TypeError, AttributeError, SyntaxError) as error:
+        raise ConfigError(
+            f"The type of the parameter {parameter.name} of the tool {name} cannot be read: {error}."
+            " Import it at the top of the module, outside `if TYPE_CHECKING`."
+        ) from None
+
+
+def _is_context(hint: Any) -> bool:
+    if typing.get_origin(hint) is Annotated:
+        hint = hint.__origin__
+    return hint in (ToolContext, ToolContext | None)
+
+
+def _portable(hint: Any, made: dict[Any, Any]) -> Any:
+    """Before Python 3.12, pydantic takes only the TypedDict of typing_extensions."""
+    if sys.version_info >= (3, 12):
+        return hint
+    if typing.is_typeddict(hint):
+        if hint not in made:
+            twin = made[hint] = typing_extensions.TypedDict(hint.__name__, {})  # type: ignore[operator]
+            fields = typing.get_type_hints(hint, include_extras=True)
+            twin.__annotations__ = {key: _portable(each, made) for key, each in fields.items()}
+            twin.__required_keys__, twin.__optional_keys__ = hint.__required_keys__, hint.__optional_keys__
+            twin.__doc__ = hint.__doc__
+        return made[hint]
+    before = getattr(hint, "__args__", ())
+    if not isinstance(before, tuple) or (after := tuple(_portable(each, made) for each in before)) == before:
+        return hint
+    if isinstance(hint, types.UnionType):
+        return typing.Union[after]  # noqa: UP007
+    return hint.copy_with(after) if hasattr(hint, "copy_with") else hint.__origin__[after]
+
+
+def _descriptions(docstring: str) -> dict[str, str]:
+    if "\n" not in docstring:
+        return {}
+    import docstring_parser
+
+    try:
+        parameters = docstring_parser.parse(docstring).params
+    except Exception:  # the model still gets the docstring whole
+        return {}
+    return {each.arg_name: " ".join(each.description.split()) for each in parameters if each.description}
+
+
+def _field(parameter: inspect.Parameter, hint: Any, description: str | None) -> Any:
+    default = ... if parameter.default is parameter.empty else parameter.default
+    if isinstance(default, FieldInfo):
+        hint, default = Annotated[hint, default], ...
+    notes = getattr(hint, "__metadata__", ())
+    for note in notes:
+        if isinstance(text := getattr(note, "documentation", note), str):
+            description = text
+    # An alias lets a parameter be called `schema` or `_id`, which pydantic keeps for itself.
+    described: Any = Annotated[hint, pydantic.Field(alias=parameter.name)]
+    if description and not any(getattr(note, "description", None) for note in notes):
+        described = Annotated[described, pydantic.Field(description=description)]
+    return described if default is ... else (described, default)
+
+
+class _Schema(GenerateJsonSchema):
+    ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+    def default_schema(self, schema: Any) -> Any:
+        found = super().default_schema(schema)
+        if isinstance(found.get("default"), float) and not math.isfinite(found["default"]):
+            del found["default"]  # JSON has no infinity
+        return found
+
+
+def _model(name: str, fields: dict[str, Any]) -> tuple[type[pydantic.BaseModel], Json]:
+    numbered = {f"field{index}": field for index, field in enumerate(fields.values())}
+    model = pydantic.create_model(name, __config__=_CONFIG, **numbered)
+    schema = model.model_json_schema(schema_generator=_Schema)
+    del schema["title"]
+    return model, schema
+
+
+def _unusable_type(name: str, fields: dict[str, Any]) -> ConfigError:
+    for key, field in fields.items():
+        try:
+            _model(name, {key: field})
+        except pydantic.PydanticUserError as error:
+            if error.code in ("typed-dict-version", "class-not-fully-defined"):
+                cause = error.message.splitlines()[0]
+                return ConfigError(f"The parameter {key} of the tool {name} is not usable: {cause}")
+            break
+    return ConfigError(
+        f"The tool {name} has a parameter, {key}, whose type JSON cannot carry. Use str, int, float, bool,"
+        " lists, dicts, dataclasses or pydantic models, or bind it with functools.partial."
+    )
