@@ -182,13 +182,14 @@ class RunApi:
         given = Input(channel=caller.channel, kind="answer", run_id=run_id, principal=caller.principal)
         return self.core.admit(replace(given, answers=answers, question_id=question_id))
 
-    def outcome(self, caller: Caller, admitted: Admitted) -> Run:
+    def outcome(self, caller: Caller, admitted: Admitted, seconds: float = float("inf")) -> Run:
         """Block until the admitted input's turn ends or parks. A steer or a repeat returns at once."""
         if admitted.outcome in ("steered", "duplicate"):
             return self.view(admitted.run_id)
         run = self.core.wait(
             admitted.run_id,
             admitted.input_id,
+            seconds=seconds,
             abandoned=caller.abandoned,
         )
         if admitted.outcome == "control" and run.state == "cancelled" and run.error:

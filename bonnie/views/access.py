@@ -10,6 +10,7 @@ from bonnie.api import Caller
 from bonnie.auth import BRIDGE_KEY, Authenticator, is_direct_local
 from bonnie.errors import Unauthenticated
 from bonnie.values import ANONYMOUS, Principal
+from bonnie.views.streams import hang_up_check
 
 DEV_VARIABLE = "BONNIE_DEV_ROOT"  # set by `bonnie dev`
 
@@ -37,7 +38,7 @@ class Access:
                 _proved(bridge.authenticator, request), bridge.channel, abandoned=bridge.abandoned.is_set
             )
         if self.authenticator is not None:
-            return Caller(_proved(self.authenticator, request))
+            return Caller(_proved(self.authenticator, request), abandoned=hang_up_check())
         if not is_direct_local(request):
             raise Unauthenticated(
                 "This API is open only to direct local callers. Set BONNIE_API_TOKEN on the server,"
@@ -53,7 +54,7 @@ class Access:
                 "The agent's shell can reach this API, so it needs an authenticator."
                 " Set BONNIE_API_TOKEN on the server, and send it as a bearer token."
             )
-        return Caller(ANONYMOUS)
+        return Caller(ANONYMOUS, abandoned=hang_up_check())
 
     @property
     def may_be_proxied(self) -> bool:

@@ -4,7 +4,8 @@ import base64
 import json
 import mimetypes
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -16,10 +17,10 @@ from bonnie.auth import BRIDGE_KEY
 from bonnie.errors import BadRequest, Overloaded
 from bonnie.redaction import scrub
 from bonnie.runner.admission import Admitted
-from bonnie.values import Answer, Event, File, Json, Principal, present
+from bonnie.values import Answer, Event, File, InputKind, Json, Principal, present
 from bonnie.version import VERSION
-from bonnie.views.routing import Route, Wiring, json_response, query_number, read_body
-from bonnie.views.streams import streamed
+from bonnie.views.routing import RETRY_SECONDS, Route, Wiring, json_response, query_number, read_body
+from bonnie.views.streams import BUSY, may_wait, places, streamed
 from bonnie.workers import is_short_of_threads
 
 CHUNK_BYTES = 64 * 1024
@@ -183,18 +184,21 @@ class RunViews:
         body = read_body(wire.StartBody)
         sent = self._sent(body, title=body.title, kind=body.kind)
         return self._turn(
-            caller, self._api.start(caller, sent, address=body.address, operation_id=body.operation_id)
+            caller,
+            partial(self._api.start, caller, sent, address=body.address, operation_id=body.operation_id),
         )
 
     def send(self, caller: Caller, run_id: str) -> Response:
-        return self._turn(caller, self._api.send(caller, run_id, self._sent(read_body(wire.MessageBody))))
+        return self._turn(
+            caller, partial(self._api.send, caller, run_id, self._sent(read_body(wire.MessageBody)))
+        )
 
     def respond(self, caller: Caller, run_id: str) -> Response:
         open_on_arrival = self._api.open_question(run_id)  # the body may be slow to come
         body = read_body(wire.RespondBody)
         answers = [Answer(each.text, each.approved, each.turn_id or body.turn_id) for each in body.responses]
         question_id = body.question_id or open_on_arrival
-        return self._turn(caller, self._api.respond(caller, run_id, answers, question_id))
+        return self._turn(caller, partial(self._api.respond, caller, run_id, answers, question_id))
 
     def _sent(self, body: wire.MessageBody, **first_turn: str) -> Sent:
         bridge = request.environ.get(BRIDGE_KEY)
@@ -213,14 +217,27 @@ class RunViews:
             kind=first_turn.get("kind", ""),
         )
 
-    def _turn(self, caller: Caller, admitted: Admitted) -> Response:
-        if not re.search(
-            r"(^|,)\s*respond-async\s*($|[,;])", request.headers.get("Prefer", ""), re.IGNORECASE
+    def _turn(self, caller: Caller, admit: Callable[[], Admitted]) -> Response:
+        """With no thread to spare, the input is still saved, and a turn that is not quick gets 202."""
+        prefer = request.headers.get("Prefer", "")
+        if re.search(r"(^|,)\s*respond-async\s*($|[,;])", prefer, re.IGNORECASE):
+            return self._accepted(admit(), {"Preference-Applied": "respond-async"})
+        with may_wait() as waits:
+            if waits:
+                return json_response(wire.run(self._api.outcome(caller, admit())))
+        admitted = admit()
+        run = self._api.outcome(caller, admitted, places.brief_wait())
+        if run.state not in ("pending", "running", "interrupted") or admitted.outcome in (
+            "steered",
+            "duplicate",
         ):
-            return json_response(wire.run(self._api.outcome(caller, admitted)))
+            return json_response(wire.run(run))
+        places.end_brief_waits()
+        return self._accepted(admitted, {"Retry-After": str(RETRY_SECONDS)})
+
+    def _accepted(self, admitted: Admitted, headers: dict[str, str]) -> Response:
         response = json_response(wire.run(self._api.view(admitted.run_id)), 202)
-        response.headers["Location"] = url_for(".get_run", run_id=admitted.run_id)
-        response.headers["Preference-Applied"] = "respond-async"
+        response.headers.update(headers, Location=url_for(".get_run", run_id=admitted.run_id))
         return response
 
     def get_address(self, caller: Caller, address: str) -> Json:
@@ -229,12 +246,17 @@ class RunViews:
     def ensure_address(self, caller: Caller, address: str) -> Json:
         return _binding(*self._api.ensure(caller, address))
 
-    def get_run(self, caller: Caller, run_id: str) -> Json:
+    def get_run(self, caller: Caller, run_id: str) -> Json | Response:
         if not (wait := request.args.get("wait", "")):
             return wire.run(self._api.get(caller, run_id))
         if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,20})?", wait):
             raise BadRequest("wait must be a number of seconds, 0 or more.")
-        return wire.run(self._api.wait(caller, run_id, min(float(wait), LONGEST_WAIT)))
+        with may_wait() as waits:
+            if waits:
+                return wire.run(self._api.wait(caller, run_id, min(float(wait), LONGEST_WAIT)))
+        response = json_response(wire.run(self._api.get(caller, run_id)))
+        response.headers["Retry-After"] = str(RETRY_SECONDS)
+        return response
 
     def snapshot(self, caller: Caller, run_id: str) -> Json:
         return wire.snapshot(self._api.snapshot(caller, run_id))
@@ -252,10 +274,16 @@ class RunViews:
         self._api.reset(caller, run_id, read_body(wire.ResetBody, optional=True).reason)
 
     def clear(self, caller: Caller, run_id: str) -> None:
-        self._api.outcome(caller, self._api.control(caller, run_id, "clear"))
+        self._control(caller, run_id, "clear")
 
     def compact(self, caller: Caller, run_id: str) -> None:
-        self._api.outcome(caller, self._api.control(caller, run_id, "compact"))
+        self._control(caller, run_id, "compact")
+
+    def _control(self, caller: Caller, run_id: str, kind: InputKind) -> None:
+        with may_wait() as waits:
+            if not waits:
+                raise Overloaded(BUSY)
+            self._api.outcome(caller, self._api.control(caller, run_id, kind))
 
     def submit(self, caller: Caller, run_id: str) -> Json:
         self._api.get(caller, run_id, "send")  # these routes look the run up before the body

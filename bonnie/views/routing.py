@@ -30,6 +30,7 @@ from bonnie.runner.core import Core
 from bonnie.runner.turned_away import API_REFUSALS
 from bonnie.values import ANONYMOUS, Destination
 from bonnie.views.access import Access
+from bonnie.views.streams import paced
 
 log = logging.getLogger("bonnie")
 
@@ -118,13 +119,13 @@ def _serve(wiring: Wiring, route: Route, **parts: str) -> Response:
     try:
         caller = Caller(ANONYMOUS) if route.is_public else wiring.access.caller(request)
         result = route.view(caller, **parts)
+        return paced(result if isinstance(result, Response) else json_response(result, route.statuses[0]))
     except Exception as error:
         response = error_response(error)
         if reason := API_REFUSALS.get(response.status_code):
             bridge = request.environ.get(BRIDGE_KEY)
             wiring.core.strangers.count(bridge.channel if bridge else "http", reason)
         return response
-    return result if isinstance(result, Response) else json_response(result, route.statuses[0])
 
 
 def _unknown(rest: str) -> Response:

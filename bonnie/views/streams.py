@@ -1,10 +1,11 @@
-"""Long responses, under a cap that always leaves threads for other requests."""
+"""Requests that hold a thread for long, under a cap that always leaves threads for other requests."""
 
+import select
 import socket
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 from flask import Response, request
 
@@ -13,6 +14,11 @@ from bonnie.errors import Overloaded
 
 HEARTBEAT_SECONDS = 5
 WRITE_SECONDS = 20  # a reader that takes nothing for this long is dropped
+LARGE_BYTES = 64 * 1024  # a smaller reply fits the socket's buffer, so it never waits for its reader
+_PEER_CLOSED = getattr(select, "POLLRDHUP", 0)  # only Linux has it
+BRIEF_SECONDS = 0.75
+BRIEF_REST_SECONDS = 5
+BUSY = "This worker has its limit of streams and waiting callers. Try again soon."
 
 
 class _Places:
@@ -20,27 +26,87 @@ class _Places:
 
     def __init__(self) -> None:
         self.server_threads: int | None = None  # where the server tells
-        self._open = 0
+        self._held = 0
+        self._streams = 0
+        self._no_brief_waits_until = 0.0
         self._lock = threading.Lock()
 
-    def take(self, limit: int) -> None:
-        if (threads := self.server_threads) is not None:
-            if threads < 2:
-                raise Overloaded(
-                    "This worker has one thread, so it cannot stream. Run gunicorn with --threads 8 or more."
-                )
-            limit = min(limit, threads - max(1, threads // 4))
+    def try_take(self, keep_one_in: int = 4) -> bool:
+        """Take a thread, unless that would eat into the share that is kept for quick requests."""
+        threads = self.server_threads
         with self._lock:
-            if self._open >= limit:
-                raise Overloaded(f"This worker has its limit of {limit} streams open. Try again soon.")
-            self._open += 1
+            if threads and threads > 1 and self._held >= threads - max(1, threads // keep_one_in):
+                return False
+            self._held += 1
+            return True
 
     def give_back(self) -> None:
         with self._lock:
-            self._open -= 1
+            self._held -= 1
+
+    def brief_wait(self) -> float:
+        """How long a caller may wait on a thread that is kept back: enough for a quick turn."""
+        return BRIEF_SECONDS if time.monotonic() >= self._no_brief_waits_until else 0
+
+    def end_brief_waits(self) -> None:
+        """For when one was not enough. Many such in a row would take the threads after all."""
+        self._no_brief_waits_until = time.monotonic() + BRIEF_REST_SECONDS
+
+    def open_stream(self, limit: int) -> None:
+        if self.server_threads == 1:
+            raise Overloaded(
+                "This worker has one thread, so it cannot stream. Run gunicorn with --threads 8 or more."
+            )
+        with self._lock:
+            if self._streams >= limit:
+                raise Overloaded(f"This worker has its limit of {limit} streams open. Try again soon.")
+            self._streams += 1
+        if not self.try_take():
+            with self._lock:
+                self._streams -= 1
+            raise Overloaded(BUSY)
+
+    def close_stream(self) -> None:
+        with self._lock:
+            self._streams -= 1
+            self._held -= 1
 
 
 places = _Places()
+
+
+@contextmanager
+def may_wait() -> Iterator[bool]:
+    """Whether this request may block for as long as the `with` block lasts."""
+    if BRIDGE_KEY in request.environ:  # a bridge has its own threads and its own cap
+        yield True
+    elif not places.try_take():
+        yield False
+    else:
+        try:
+            yield True
+        finally:
+            places.give_back()
+
+
+def hang_up_check() -> Callable[[], bool]:
+    """A function that tells whether this request's caller has gone, where the server lets us see that."""
+    connection = request.environ.get("gunicorn.socket") or request.environ.get("werkzeug.socket")
+    return lambda: connection is not None and _has_hung_up(connection)
+
+
+def paced(response: Response) -> Response:
+    """A large reply waits for its reader, so it is capped too, and a reader that stalls is dropped."""
+    connection = request.environ.get("gunicorn.socket")
+    if connection is None or response.is_streamed or len(body := response.get_data()) <= LARGE_BYTES:
+        return response
+    if places.try_take(keep_one_in=8):  # more than waiting callers get, so that they cannot shut reads out
+        response.call_on_close(_once(places.give_back))
+    elif request.method == "GET":  # any other has had its effect, and must be answered
+        raise Overloaded(BUSY)
+    connection.settimeout(WRITE_SECONDS)
+    response.response = (body[start : start + LARGE_BYTES] for start in range(0, len(body), LARGE_BYTES))
+    return response
 
 
 def streamed(chunks: Iterable[bytes], limit: int, media_type: str, heartbeat: bytes = b"\n") -> Response:
@@ -49,8 +115,8 @@ def streamed(chunks: Iterable[bytes], limit: int, media_type: str, heartbeat: by
     headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
     response = Response(_kept_alive(chunks, connection, heartbeat), headers=headers, content_type=media_type)
     if BRIDGE_KEY not in request.environ:  # a bridge has its own threads and its own cap
-        places.take(limit)
-        response.call_on_close(_once(places.give_back))
+        places.open_stream(limit)
+        response.call_on_close(_once(places.close_stream))
     return response
 
 
@@ -80,12 +146,15 @@ def _kept_alive(
 
 def _has_hung_up(connection: socket.socket) -> bool:
     """A write would show it only the second time."""
-    connection.setblocking(False)
     try:
-        with suppress(BlockingIOError, ValueError):  # nothing to read; or TLS, which cannot peek
+        poll = select.poll()
+        poll.register(connection, select.POLLIN | _PEER_CLOSED)
+        if not (events := sum(event for _, event in poll.poll(0))):
+            return False
+        if events & ~select.POLLIN:
+            return True
+        with suppress(ValueError):  # TLS cannot peek
             return not connection.recv(1, socket.MSG_PEEK)
         return False
-    except OSError:
+    except (OSError, ValueError):
         return True
-    finally:
-        connection.settimeout(WRITE_SECONDS)
