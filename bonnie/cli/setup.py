@@ -3,10 +3,11 @@
 import json
 from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import urlencode
+from urllib.parse import quote, urlencode
 
 import click
 
+from bonnie import settings
 from bonnie.cli.project import load_agents
 from bonnie.cli.terminal import echo
 from bonnie.errors import ConfigError
@@ -78,6 +79,7 @@ def slack(url: str, name: str, socket_mode: bool) -> None:
     }
     click.echo(json.dumps(manifest, indent=2))
     echo('Paste this at https://api.slack.com/apps, under "Create New App", "From a manifest".', err=True)
+    echo('Then switch on "Delayed Events" under "Event Subscriptions": a manifest cannot.', err=True)
 
 
 @setup.command()
@@ -140,7 +142,8 @@ def telegram(url: str, polling: bool) -> None:
 @setup.command()
 @url_option
 @click.option("--name", default="my-bonnie", help="The App's name, if app.py does not give it.")
-def github(url: str, name: str) -> None:
+@click.option("--org", default="", help="The organisation that will own the App, and can then install it.")
+def github(url: str, name: str, org: str) -> None:
     """Print the App's settings, and a link that fills them in."""
     from bonnie.views.github import GitHub
 
@@ -149,6 +152,13 @@ def github(url: str, name: str) -> None:
     permissions: Json = {"issues": "write", "pull_requests": "write"} | present(
         checks="check_suite" in channel.events and "read"
     )
+    api_url = settings.setting(channel.api_url, channel.api_url_variable, channel.default_api_url)
+    site = (
+        web.base_url(api_url, channel.api_url_variable).removesuffix("/api/v3").replace("://api.", "://", 1)
+    )
+    owner = org.strip() and f"/organizations/{quote(org.strip().removeprefix('@'), safe='')}"
+    if not owner:
+        echo("Only you can install this App. For an organisation's repositories, give --org.", err=True)
     form = {"name": channel.bot_name, "url": endpoint.removesuffix(channel.path), "public": "false"}
     form |= {"webhook_active": "true", "webhook_url": endpoint}
     query = urlencode(form | permissions | {"events[]": channel.events}, doseq=True)
@@ -158,7 +168,7 @@ def github(url: str, name: str) -> None:
         "Webhook secret  a long random string, which is also GITHUB_WEBHOOK_SECRET\n"
         f"Permissions     {', '.join(f'{scope}: {level}' for scope, level in permissions.items())}\n"
         f"Events          {', '.join(channel.events)}\n\n"
-        f"This link fills in all but the secret:\nhttps://github.com/settings/apps/new?{query}\n\n"
+        f"This link fills in all but the secret:\n{site}{owner}/settings/apps/new?{query}\n\n"
         "Then set GITHUB_APP_ID, generate a key for GITHUB_APP_PRIVATE_KEY, and install the App."
     )
 

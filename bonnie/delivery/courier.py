@@ -1,9 +1,11 @@
 """Takes one part of a post to its platform, without repeating it where that can be helped."""
 
 import re
+import time
 
 from bonnie.delivery import wording
 from bonnie.delivery.outbox import Post
+from bonnie.platforms import base
 from bonnie.platforms.base import Part, Platform
 from bonnie.platforms.faults import CannotTell, Refused, TryLater
 from bonnie.platforms.splitting import split
@@ -24,6 +26,11 @@ def render(post: Post, platform: Platform) -> list[str]:
         for piece in split(scrub(section), platform.render, lambda text: platform.measure(text) / room, room)
     ]
     return pieces or [platform.render(wording.NOTHING)]
+
+
+def may_still_land(post: Post) -> bool:
+    """Whether the platform may still be working on a try that a stop or a crash cut off."""
+    return abs(time.time() - post.sending_since) < base.LANDING_SECONDS * base.SLOWEST_LANDING
 
 
 def deliver(post: Post, platform: Platform, asked: Post | None) -> Json:
@@ -50,7 +57,7 @@ def deliver(post: Post, platform: Platform, asked: Post | None) -> Json:
             return _show_verdict(asked, part, platform)
         if (post.question or {}).get("verdict") == "answered":
             return {}
-    if post.unsure:
+    if post.unsure and not platform.drops_repeats:
         try:
             if (receipt := platform.find(part)) is not None:
                 return receipt
@@ -58,6 +65,8 @@ def deliver(post: Post, platform: Platform, asked: Post | None) -> Json:
             if isinstance(error, TryLater) and post.attempts < LOOK_UPS:
                 raise
             return (platform.send(part.marked()) or {}) | {"is_marked": True}
+        if post.sending_since:
+            raise TryLater("An earlier try was cut off, and may still land.", seconds=base.LANDING_SECONDS)
     return platform.send(part) or {}
 
 

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from bonnie.transactions import Reader, Scan, Transaction, dumps
@@ -31,6 +31,7 @@ class Post:
     parts: list[Any] | None = None
     receipts: list[Json] = field(default_factory=list)
     unsure: float = 0  # when a try began that may have landed the next part
+    sending_since: float = 0  # when a try began whose outcome was never saved
     attempts: int = 0
     retry_at: float = 0
     error: str = ""
@@ -40,22 +41,27 @@ class Post:
 
 def queue(tx: Transaction, post: Post) -> None:
     to = post.destination
-    body = present(
-        text=post.text,
-        question=post.question,
-        answering=post.answering,
-        actions=post.actions,
-        installation_id=to.installation_id,
-    )
     question_id = post.question["id"] if post.question else ""
     target = current_target(tx, to.channel, to.target)
     tx.execute(
         "INSERT INTO posts (id, run_id, turn_id, channel, target, kind, question_id, body, created_at,"
         " state, receipts, unsure, attempts, retry_at, error)"
         " VALUES (?,?,?,?,?,?,?,?,?,'pending','[]',0,0,0,'')",
-        (post.id, post.run_id, post.turn_id, to.channel, target, post.kind, question_id, dumps(body), tx.now),
+        (post.id, post.run_id, post.turn_id, to.channel, target, post.kind, question_id, _body(post), tx.now),
     )
     tx.ring(TOPIC)
+
+
+def _body(post: Post) -> str:
+    body = present(
+        text=post.text,
+        question=post.question,
+        answering=post.answering,
+        actions=post.actions,
+        installation_id=post.destination.installation_id,
+        sending_since=post.sending_since,
+    )
+    return dumps(body)
 
 
 def _select(db: Reader, where: str, parameters: Sequence[Any] = ()) -> list[Post]:
@@ -152,6 +158,27 @@ def asked_from_elsewhere(db: Reader, channel: str, target: str) -> list[Post]:
     return [post for post in unsettled if post.question and post.question.get("elsewhere")]
 
 
+def questions_in(db: Reader, channel: str, target: str) -> list[Post]:
+    """The latest questions that were put in a conversation, open or not."""
+    where = "kind = 'question' AND channel = ? AND target = ? ORDER BY number DESC LIMIT 100"
+    return _select(db, where, (channel, target))
+
+
+def last_settled(db: Reader, channel: str, target: str) -> Post | None:
+    """The post that tells how the conversation's most recently settled question ended."""
+    where = (
+        "run_id IN (SELECT run_id FROM posts WHERE kind = 'question' AND channel = ? AND target = ?)"
+        " AND kind = 'settled' AND channel = ? AND target = ? ORDER BY number DESC LIMIT 1"
+    )
+    return next(iter(_select(db, where, (channel, target) * 2)), None)
+
+
+def settling(db: Reader, asked: Post) -> Post | None:
+    """The post that tells how this question ended."""
+    posts = _select(db, "run_id = ? AND kind = 'settled'", (asked.run_id,))
+    return next((post for post in posts if (post.question or {}).get("post_id") == asked.id), None)
+
+
 def heads(db: Reader) -> list[tuple[str, str, int, float]]:
     """Channel, target, `attempts` and `retry_at` of each conversation's next post, oldest first."""
     return db.all(
@@ -173,6 +200,7 @@ def begin_try(tx: Transaction, post: Post) -> bool:
     )
     if saved is None or len(json.loads(saved[0])) != len(post.receipts):
         return False
+    post = replace(post, sending_since=post.sending_since or tx.now)
     _update(tx, post, parts=dumps(post.parts), unsure=post.unsure or tx.now)
     return True
 
@@ -182,6 +210,7 @@ def add_receipt(tx: Transaction, post: Post, receipt: Json) -> bool:
     receipts = [*post.receipts, receipt]
     is_whole = len(receipts) == len(post.parts or ())
     ending = {"state": "sent", "ended_at": tx.now} if is_whole else {"attempts": 0}
+    post = replace(post, sending_since=0)
     _update(tx, post, receipts=dumps(receipts), unsure=0, retry_at=0, error="", **ending)
     return is_whole
 
@@ -198,6 +227,7 @@ def refuse(tx: Transaction, post: Post, error: str) -> None:
 
 
 def _update(tx: Transaction, post: Post, **columns: Any) -> None:
+    columns["body"] = _body(post)
     assignments = ", ".join(f"{name} = ?" for name in columns)
     tx.execute(
         f"UPDATE posts SET {assignments} WHERE number = ? AND id = ?",

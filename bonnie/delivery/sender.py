@@ -176,6 +176,8 @@ class _Shift:
                     f"No channel named {channel!r} that can post is mounted.", seconds=LONGEST_PAUSE
                 )
             post = replace(post, parts=post.parts or courier.render(post, platform))
+            if not courier.may_still_land(post):
+                post = replace(post, sending_since=0)
             with self._journal.transaction() as tx:
                 if not outbox.begin_try(tx, post):
                     return

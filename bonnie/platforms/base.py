@@ -13,7 +13,8 @@ from bonnie.transactions import Transaction
 from bonnie.values import Destination, Json, Principal
 
 REPEAT_MARK = "(possible repeat)"
-LANDING_SECONDS = 2.0
+LANDING_SECONDS = 2.0  # a platform usually shows a post within this time
+SLOWEST_LANDING = 12  # times as long, which outlasts a call's own timeouts
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +32,9 @@ class Heard:
     is_event: bool = False  # work that code made of an event: never a control or an answer
     is_private: bool = False  # a control whose reply goes back in the acknowledgement, and is not posted
     order: Sequence[float] = ()  # sorts it against the `order` in a receipt, by the platform's own count
+    order_is_time: bool = False  # `order` begins with the platform's time in seconds, in receipts too
+    quoted: str = ""  # someone's message that it replies to. Quotes within `text` are lines that begin with >
+    reply_target: str = ""  # where the reply goes, if that is a thread within `target`
     replying_to: str = ""  # the `id` in the receipt of the post that it replies to
     parent: str = ""  # the target that holds its thread, where a question may have been asked
     context: Sequence[str] = ()
@@ -107,6 +111,7 @@ class Platform:
     opens_threads = False  # a hand-off posts a root, whose receipt names the new target in `opened`
     has_buttons = False
     can_edit = False
+    drops_repeats = False  # `send` sees to it that a second try is dropped or marked
     answer_prefix = ""  # what a person types ahead of an answer
     activity_seconds = 0.0  # how often `show_activity` is repeated; 0 for never shown
 

@@ -30,6 +30,7 @@ LATE = "This is taking a while, or waits for an answer. The reply will be posted
 MERGED = "Answered together with the next message."
 
 _STYLES = {"yes": 3, "no": 4, "": 2}
+_ARCHIVED = "50083"
 _NO_ACCESS = ("10003", "50001", "50013")
 
 
@@ -57,7 +58,7 @@ class DiscordPlatform(Platform):
     max_length = 2000
     target_pattern = r"[0-9]{1,20}"
     target_example = "a channel's or a thread's numeric ID"
-    has_buttons = can_edit = True
+    has_buttons = can_edit = drops_repeats = True
     activity_seconds = 8.0  # typing lasts ten
 
     api_url: str
@@ -81,9 +82,6 @@ class DiscordPlatform(Platform):
 
     def mention(self, principal: Principal) -> str:
         return f"<@{principal.id}>"
-
-    def find(self, part: Part) -> None:
-        """Only `send` knows which way a part goes, and so whether a second try can repeat it."""
 
     def send(self, part: Part) -> Json:
         with self.journal.read() as db:
@@ -127,9 +125,18 @@ class DiscordPlatform(Platform):
         return self.client.patch(f"{deferred.webhook}/messages/@original", json=message)
 
     def edit(self, part: Part, receipt: Json) -> None:
+        channel = f"/channels/{part.target}"
+        edit = partial(
+            self.client.patch, f"{channel}/messages/{receipt['id']}", json=_message(part) | {"components": []}
+        )
         try:
-            path = f"/channels/{part.target}/messages/{receipt['id']}"
-            self.client.patch(path, json=_message(part) | {"components": []})
+            try:
+                edit()
+            except Refused as error:
+                if error.cause != _ARCHIVED:
+                    raise
+                self.client.patch(channel, json={"archived": False})
+                edit()
         except Refused as error:
             if error.cause not in ("10008", *_NO_ACCESS):  # where the bot cannot edit, a press itself does
                 raise

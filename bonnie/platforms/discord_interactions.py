@@ -16,9 +16,11 @@ def commands(ask: str, cancel: str) -> list[Json]:
         {"type": 3, "name": "message", "description": "What to say, or /help", "required": True},
         {"type": 11, "name": "file", "description": "An image, a PDF or a text file", "required": False},
     ]
+    # Servers, and direct messages with the bot. With a user's own install, long replies would be cut off.
+    places = {"integration_types": [0], "contexts": [0, 1]}
     return [
-        {"name": ask, "type": 1, "description": "Talk to the agent", "options": options},
-        {"name": cancel, "type": 1, "description": "Stop what the agent is doing here"},
+        {"name": ask, "type": 1, "description": "Talk to the agent", "options": options} | places,
+        {"name": cancel, "type": 1, "description": "Stop what the agent is doing here"} | places,
     ]
 
 
@@ -34,7 +36,8 @@ def command(interaction: Payload, ask: str, cancel: str) -> Heard | Ignored:
         return Ignored("The command has no message. Run `bonnie setup discord`.", target, user["id"].id)
     described = (file["filename"].text, file["content_type"].text, file["size"].number, file["url"].text)
     is_thread = interaction["channel"]["type"].number in (10, 11, 12)
-    is_direct = not interaction["member"] and interaction["channel"]["type"].number != 3
+    is_between_people = interaction["channel"]["type"].number == 3 or interaction["context"].number == 2
+    is_direct = not interaction["member"] and not is_between_people
     is_snowflake = re.fullmatch(r"[0-9]{17,20}", number)
     return Heard(
         id=number,
@@ -45,6 +48,7 @@ def command(interaction: Payload, ask: str, cancel: str) -> Heard | Ignored:
         attributes=_attributes(interaction),
         kind="dm" if is_direct else "thread" if is_thread else "channel",
         order=[((int(number) >> 22) + EPOCH_MILLISECONDS) / 1000] if is_snowflake else (),
+        order_is_time=True,
         files=[downloads.reference(*described)] if file else (),
         receipt={"interaction": number},
     )

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import urljoin, urlsplit
 
@@ -40,7 +41,8 @@ class Downloads:
     api_url: str  # its origin is trusted too, for a self-hosted server
     hosts: Sequence[str]
     headers: Mapping[str, str] = field(default_factory=dict)
-    locate: Callable[[str], str] = str  # from a reference's `at` to a URL
+    locate: Callable[[Json], Json] = dict  # completes a reference whose `at` is not yet a URL
+    folder: Path | None = None  # where a server on this machine keeps the files that it names by path
 
     def is_own(self, url: str) -> bool:
         # Parsers disagree on backslashes and user names, so an address with either is refused.
@@ -73,9 +75,12 @@ class Downloads:
         return self._download(file, room, stop)
 
     def _download(self, file: Json, room: int, stop: Stop) -> File:
-        if file["size"] > room:
+        if file["size"] > room or (file := self.locate(file))["size"] > room:
             raise _too_large()
-        url = self.locate(file["at"])
+        media_type = file["type"] or mimetypes.guess_type(file["name"])[0] or "application/octet-stream"
+        media_type, url = media_type.partition(";")[0].strip(), file["at"]
+        if self.folder and url.startswith("/"):
+            return File(file["name"], media_type, _read_below(self.folder, url, room))
         for _ in range(REDIRECTS + 1):
             stop.check()
             if not self.is_own(url):
@@ -91,12 +96,9 @@ class Downloads:
                 if response.status_code != 200:
                     message = f"the platform answered {response.status_code}."
                     raise web.fault(response.status_code, message, seconds=web.retry_after(response.headers))
-                media_type = (
-                    file["type"] or mimetypes.guess_type(file["name"])[0] or "application/octet-stream"
-                )
                 if "text/html" in response.headers.get("Content-Type", "") and "text/" not in media_type:
                     raise Refused("the platform sent a web page in its place. The bot may lack a permission.")
-                return File(file["name"], media_type.partition(";")[0].strip(), _read(response, room, stop))
+                return File(file["name"], media_type, _read(response, room, stop))
         raise Refused("it was redirected too often.")
 
 
@@ -121,6 +123,17 @@ def _read(response: "Response", room: int, stop: Stop) -> bytes:
     finally:
         stop.check()
     return bytes(data)
+
+
+def _read_below(folder: Path, name: str, room: int) -> bytes:
+    try:
+        if not (path := Path(name).resolve()).is_relative_to(folder.resolve()) or not path.is_file():
+            raise Refused("it is not in the server's folder of files.")
+        if path.stat().st_size > room:
+            raise _too_large()
+        return path.read_bytes()
+    except (OSError, ValueError) as error:
+        raise Refused(f"it cannot be read from the server's folder ({type(error).__name__}).") from None
 
 
 def _too_large() -> Refused:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from fnmatch import fnmatch
 from typing import NamedTuple
+from urllib.parse import quote
 
 from bonnie.platforms.base import Part, Platform
 from bonnie.platforms.faults import PlatformError, Refused
@@ -65,6 +66,15 @@ class GitHubPlatform(Platform):
         if self.app is None or destination is None or destination.channel != self.name:
             return None
         return self._client(destination.target, destination.installation_id)
+
+    def may_write(self, repo: str, login: str) -> bool:
+        """Whether this person has write access, from whatever source."""
+        client = self._client(f"{repo}/issues/0", None)
+        try:
+            found = Payload(client.get(f"/repos/{{repo}}/collaborators/{quote(login, safe='')}/permission"))
+        except Refused:
+            return False
+        return found["permission"].text in ("admin", "write")
 
     def _client(self, target: str, installation_id: int | None) -> GitHubApi:
         if self.app is None:

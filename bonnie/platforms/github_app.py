@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 RENEW_SECONDS = 120  # before a token ends
 SECONDARY_LIMIT_SECONDS = 60
+REPLICATION_SECONDS = 5  # for which GitHub may not yet know a token that it has just made
 
 
 class GitHubApi(web.Rest):
@@ -26,6 +27,9 @@ class GitHubApi(web.Rest):
 
     def _token(self, *, renew: bool = False) -> str:
         raise NotImplementedError
+
+    def _token_age(self) -> float:
+        return float("inf")
 
     def request(self, method: str, path: str, **options: Any) -> Any:
         return Payload.parse(self._send(method, self._url(path), **options).content).value
@@ -53,12 +57,17 @@ class GitHubApi(web.Rest):
             "X-GitHub-Api-Version": "2022-11-28",
             "User-Agent": f"bonnie/{VERSION}",
         } | options.pop("headers", {})
-        for renew in (False, True):
+        renew = has_renewed = False
+        while True:
             headers["Authorization"] = f"Bearer {self._token(renew=renew)}"
             # A renamed repository redirects. `requests` drops the token if the host changes.
             response = web.request(method, url, headers=headers, allow_redirects=True, **options)
-            if response.status_code != 401:
+            is_new = self._token_age() < REPLICATION_SECONDS
+            if response.status_code != 401 or (has_renewed and not is_new):
                 break
+            renew = not is_new
+            has_renewed |= renew
+            time.sleep(REPLICATION_SECONDS / 10 * is_new)
         if response.status_code >= 300:
             raise _fault(response)
         if response.request.method != method:
@@ -84,6 +93,7 @@ class App(GitHubApi):
             )
         self.id, self._key = app_id, key
         self._tokens: dict[int, tuple[str, float]] = {}
+        self.minted_at: dict[str, float] = {}  # by token
         self._installations: dict[str, int] = {}
 
     def _token(self, *, renew: bool = False) -> str:
@@ -98,7 +108,9 @@ class App(GitHubApi):
             token, expires_at = self._tokens.get(number, ("", 0.0))
             if renew or expires_at < time.time() + RENEW_SECONDS:
                 minted = Payload(self.post(f"/app/installations/{number}/access_tokens"))
+                self.minted_at.pop(token, None)
                 token = keep_secret(minted["token"].text)
+                self.minted_at[token] = time.monotonic()
                 self._tokens[number] = token, minted["expires_at"].time
         except TryLater as error:  # whatever became of this call, the one that needed it was never made
             raise TryLater(str(error), seconds=error.seconds) from None
@@ -121,13 +133,23 @@ class Installation(GitHubApi):
         self._app, self._installation_id = app, installation_id
 
     def _token(self, *, renew: bool = False) -> str:
-        return self._app.installation_token(self._installation_id, self.repo, renew=renew)
+        token = self._app.installation_token(self._installation_id, self.repo, renew=renew)
+        self._minted_at = self._app.minted_at.get(token, float("-inf"))
+        return token
+
+    def _token_age(self) -> float:
+        return time.monotonic() - self._minted_at
 
 
 def _fault(response: "Response") -> PlatformError:
     status, headers = response.status_code, response.headers
-    said = Payload.parse(response.content)["message"].text[:200]
+    reply = Payload.parse(response.content)
+    errors = [error.text or error["message"].text or error["code"].text for error in reply["errors"].items]
+    said = "; ".join([reply["message"].text, *errors])[:300]
     message, seconds = f"GitHub answered {status}: {said}", web.retry_after(headers)
+    is_abuse = any(error["code"].text == "abuse" for error in reply["errors"].items)
+    if status == 422 and (is_abuse or "submitted too quickly" in said):
+        return TryLater(message, seconds=seconds or SECONDARY_LIMIT_SECONDS, http_status=status)
     if status in (403, 429):
         if not seconds and headers.get("X-RateLimit-Remaining") == "0":
             seconds = max(Payload(headers.get("X-RateLimit-Reset")).seconds - time.time(), 1)

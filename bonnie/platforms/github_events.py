@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from bonnie.platforms.base import Heard
 from bonnie.platforms.payload import Payload
+from bonnie.platforms.quotes import is_quoted
 from bonnie.values import present
 
 COMMENT_EVENTS = ("issue_comment", "pull_request_review_comment")
@@ -43,14 +44,17 @@ def comment(event: Payload, bot_name: str) -> Heard:
         target = f"{heard.target}/reviews/{said['in_reply_to_id'].number or number}"
         heard = replace(heard, target=target, kind="review_thread", context=[*heard.context, code])
     mention = rf"(?<![\w@/-])@{re.escape(bot_name)}(?:\[bot\])?(?![\w-]|/\w)[:,]? ?"
-    text, mentions = re.subn(mention, "", said["body"].text.replace("\r\n", "\n"), flags=re.IGNORECASE)
+    lines = said["body"].text.replace("\r\n", "\n").split("\n")
+    # A mention in a quote is someone else's.
+    cleaned = [line if is_quoted(line) else re.sub(mention, "", line, flags=re.IGNORECASE) for line in lines]
     return replace(
         heard,
         id=f"{'review' if is_review else 'issue'}-comment:{number}" if number else "",
-        text=text,
+        text="\n".join(cleaned),
         attributes={**heard.attributes, "association": said["author_association"].text},
-        is_addressed=bool(mentions),
+        is_addressed=cleaned != lines,
         order=[said["created_at"].time, number] if said["created_at"].time else (),
+        order_is_time=True,
         fetch=heard.fetch | {"target": heard.target, "comment": number},
         receipt={"comment": number},
     )

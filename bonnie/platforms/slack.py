@@ -4,6 +4,7 @@ import html
 import logging
 import re
 import ssl
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -16,12 +17,12 @@ from urllib.parse import urlsplit
 from slack_sdk import WebClient
 from slack_sdk.errors import SlackApiError
 
-from bonnie.platforms import markup, web
+from bonnie.platforms import markup, slack_content, web
 from bonnie.platforms.base import Part, Platform
 from bonnie.platforms.downloads import Downloads
 from bonnie.platforms.faults import CannotTell, PlatformError, Refused, TryLater
 from bonnie.platforms.payload import Payload
-from bonnie.platforms.slack_events import TS, plain_text
+from bonnie.platforms.slack_events import TS
 from bonnie.protocols import Fetched, Finding
 from bonnie.stopping import Stop
 from bonnie.values import Destination, Json, Principal, present
@@ -43,7 +44,10 @@ PAGES = 10
 TIMED_OUT_SECONDS = 30  # for Slack to finish a call that Bonnie has given up on
 CLOCK_SKEW = 300  # more than this and no signature would be accepted
 
-_PASSING = ("ratelimited", "rate_limited", "service_unavailable", "request_timeout")
+_PASSING = (
+    *("ratelimited", "rate_limited", "service_unavailable", "request_timeout", "update_failed"),
+    *("team_added_to_org", "org_login_required", "external_channel_migrating"),  # until a migration ends
+)
 _UNSURE = ("fatal_error", "internal_error")
 _REMEDIES = {
     "not_in_channel": "The bot is not in the channel. Invite it with /invite.",
@@ -68,6 +72,7 @@ class SlackPlatform(Platform):
     api_url: str
     bot_token: str
     activity: str
+    stale_reactions: deque[Json]  # those that Slack's rate limit has kept from being removed
 
     @cached_property
     def client(self) -> WebClient:
@@ -151,18 +156,35 @@ class SlackPlatform(Platform):
             return
         if message := answering[0]["ts"] if answering else thread:
             reaction = {"channel": channel, "timestamp": message, "name": "eyes"}
-            self.method("reactions.add" if is_working else "reactions.remove", json=reaction)
+            try:
+                self.method("reactions.add" if is_working else "reactions.remove", json=reaction)
+            except TryLater:
+                if not is_working:
+                    self.stale_reactions.append(reaction)
+
+    def remove_stale_reaction(self, stop: Stop) -> None:
+        if not self.stale_reactions:
+            stop.sleep(1)
+            return
+        with suppress(Refused):
+            self.method("reactions.remove", json=self.stale_reactions[0])
+        self.stale_reactions.popleft()
 
     def _set_status(self, channel: str, thread: str, is_working: bool) -> bool:
         """False where the workspace has no statuses.
 
-        The SDK would warn at each call, and recommend a method that only apps declared as agents may use.
+        The first method is deprecated, and the SDK would warn at each call. Its successor is only for apps
+        that are declared as agents.
         """
-        url = f"{self.api_url}/assistant.threads.setStatus"
-        status = {"channel_id": channel, "thread_ts": thread, "status": "is working…" * is_working}
-        with suppress(Refused):
-            reply = web.call("POST", url, json=status, headers={"Authorization": f"Bearer {self.bot_token}"})
-            return bool(Payload(reply)["ok"])
+        place = {"channel_id": channel, "thread_ts": thread}
+        for method, status in (
+            ("assistant.threads.setStatus", "is working…" * is_working),
+            ("agents.sessions.setStatus", "processing" if is_working else "active"),
+        ):
+            url, headers = f"{self.api_url}/{method}", {"Authorization": f"Bearer {self.bot_token}"}
+            with suppress(Refused):
+                if Payload(web.call("POST", url, json=place | {"status": status}, headers=headers))["ok"]:
+                    return True
         return False
 
     def tell_privately(self, action: Payload, text: str) -> None:
@@ -181,12 +203,18 @@ class SlackPlatform(Platform):
         return Downloads(stand_in, [host], {"Authorization": f"Bearer {self.bot_token}"})
 
     def fetch(self, reference: Json, stop: Stop) -> Fetched:
-        downloads = self.downloads("files.slack.com")
+        downloads = replace(self.downloads("files.slack.com"), locate=self._locate)
         fetched = downloads.fetch(reference.get("files", ()), stop)
         if "thread" not in reference:
             return fetched
         channel, thread, before = reference["thread"]
         return replace(fetched, context=[self._history(channel, thread, before, stop)])
+
+    def _locate(self, file: Json) -> Json:
+        if not re.fullmatch(r"F[A-Z0-9]+", file["at"]):
+            return file
+        whole = self.method("files.info", http_verb="GET", params={"file": file["at"]})["file"]
+        return next(iter(slack_content.files_of(Payload({"files": [whole.value]}))), file)
 
     def _history(self, channel: str, thread: str, before: str, stop: Stop) -> str:
         lines = []
@@ -195,7 +223,9 @@ class SlackPlatform(Platform):
                 stop.check()
                 if message["ts"].seconds < float(before):
                     who = f"slack:{message['user'].id}" if not message["bot_id"] else "a bot"
-                    lines.append(f"{who}: {' '.join(plain_text(message['text'].text).split())[:4000]}")
+                    text = " ".join(slack_content.text_of(message, message["text"].text).split())[:4000]
+                    files = [f"(a file, not fetched: {f['name']})" for f in slack_content.files_of(message)]
+                    lines.append(" ".join(filter(None, [f"{who}:", text, *files[:10]])))
         except PlatformError as error:
             if not lines:
                 return f"The earlier messages of this thread could not be fetched: {error}"

@@ -2,7 +2,7 @@
 
 import re
 
-from bonnie.platforms import downloads
+from bonnie.platforms import slack_content
 from bonnie.platforms.base import Heard, Ignored, Press
 from bonnie.platforms.payload import Payload
 from bonnie.values import present
@@ -32,41 +32,29 @@ def message(envelope: Payload) -> Heard | Ignored:
     is_mention = event["type"].text == "app_mention"
     # Without `authorizations`, the first mention in an `app_mention` is taken for the bot's.
     name = re.escape(bot) if bot else r"\w+" if is_mention else "(?!)"
-    text, mentions = re.subn(rf"<@{name}(\|[^<>]*)?>[:,]? ?", "", event["text"].text, count=0 if bot else 1)
+    mention, lines = re.compile(rf"<@{name}(\|[^<>]*)?>[:,]? ?"), event["text"].text.split("\n")
+    own = [at for at, line in enumerate(lines) if not line.startswith("&gt;") and mention.search(line)]
+    for at in own if bot else own[:1]:
+        lines[at] = mention.sub("", lines[at], count=0 if bot else 1)
+    text = slack_content.text_of(event, "\n".join(lines))
     return Heard(
         id=f"{channel}:{ts}",
         target=target,
         sender=user,
-        text=plain_text(text),
+        text=text,
         attributes=present(team=event["team"].id or envelope["team_id"].id, channel=channel),
         kind="dm" if is_direct else "thread",
-        is_addressed=is_direct or is_mention or bool(mentions),
+        # A mention in a quote or a shared message is someone else's.
+        is_addressed=is_direct or bool(own) or (is_mention and not mention.search(text)),
         order=[float(ts)],
+        order_is_time=True,
         replying_to=thread,
         parent=channel,
-        files=[
-            downloads.reference(
-                file["name"].text,
-                file["mimetype"].text,
-                file["size"].number,
-                file["url_private_download"].text or file["url_private"].text,
-            )
-            for file in event["files"].items
-        ],
+        files=slack_content.files_of(event),
         first_fetch={"thread": [channel, thread, ts]} if thread and not is_direct else {},
+        reply_target=f"{channel}/{thread}" if thread and is_direct else "",
         receipt={"ts": ts},
     )
-
-
-def plain_text(text: str) -> str:
-    """What the person typed: links as addresses, and no entities. Mentions of people stay as they are."""
-
-    def link(match: re.Match[str]) -> str:
-        url, label = match[1], match[2]
-        return label if label and url.endswith(label) else f"{label} ({url})" if label else url
-
-    text = re.sub(r"<((?:https?|mailto|tel):[^<>|]*)(?:\|([^<>]*))?>", link, text)
-    return text.replace("&lt;", "<").replace("&gt;", ">").replace("&amp;", "&")
 
 
 def press(action: Payload) -> Press | Ignored:

@@ -18,6 +18,20 @@ _silent = logging.Logger("bonnie.websockets")  # it logs frames, and a URL that 
 _silent.disabled = True
 
 
+_ROUTINE = ("", "warning", "refresh_requested")
+_REMEDIES = {
+    "too_many_websockets": "An app may have ten connections. Stop the other programs that use its token.",
+    "link_disabled": "Switch Socket Mode on in the app's settings.",
+}
+REFUSED_SECONDS = 10
+
+
+def _check_reason(reason: str) -> None:
+    if reason not in _ROUTINE:
+        message = f"Slack ended the connection with {reason[:80]}. {_REMEDIES.get(reason, '')}"
+        raise TryLater(message.strip(), seconds=REFUSED_SECONDS)
+
+
 def listen(url: str, handle: Callable[[str, Payload], Json | None], stop: Stop) -> None:
     """Serve one connection until Slack ends it. An envelope is acknowledged only once `handle` returns."""
     try:
@@ -32,6 +46,7 @@ def listen(url: str, handle: Callable[[str, Payload], Json | None], stop: Stop) 
                 finally:
                     stop.check()
                 if envelope["type"].text == "disconnect":
+                    _check_reason(envelope["reason"].text)
                     break
                 if envelope_id := envelope["envelope_id"].text:
                     try:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from bonnie.platforms import markup, web
@@ -42,13 +43,14 @@ class TelegramApi:
 class TelegramPlatform(Platform):
     name = "telegram"
     max_length = 4096
-    target_pattern = r"-?[0-9]{1,19}(/[0-9]{1,19})?"
+    target_pattern = r"-?[0-9]{1,19}(/(dm)?[0-9]{1,19})?"
     target_example = "a chat's numeric ID, or <chat ID>/<topic ID>"
     has_buttons = can_edit = True
     activity_seconds = 4.0  # typing lasts five
 
     api_url: str
     token: str
+    files_folder: Path | None
 
     @cached_property
     def client(self) -> TelegramApi:
@@ -100,18 +102,28 @@ class TelegramPlatform(Platform):
         return Payload(self.client.call(method, text=markup.telegram_plain(text).strip() or "…", **message))
 
     def show_activity(self, destination: Destination, answering: Sequence[Json], is_working: bool) -> None:
-        if is_working:
-            self.client.call("sendChatAction", action="typing", **_place(destination.target))
+        place = _place(destination.target)
+        if any(message.get("is_forum") for message in answering):
+            place.setdefault("message_thread_id", 1)  # unlike a post, this needs the General topic's number
+        if is_working and "direct_messages_topic_id" not in place:
+            self.client.call("sendChatAction", action="typing", **place)
 
     def fetch(self, reference: Json, stop: Stop) -> Fetched:
-        return Downloads(self.api_url, (), locate=self._locate).fetch(reference.get("files", ()), stop)
+        downloads = Downloads(self.api_url, (), locate=self._locate, folder=self.files_folder)
+        return downloads.fetch(reference.get("files", ()), stop)
 
-    def _locate(self, file_id: str) -> str:
-        path = Payload(self.client.call("getFile", file_id=file_id))["file_path"].text
-        return f"{self.api_url}/file/bot{self.token}/{path}"
+    def _locate(self, file: Json) -> Json:
+        path = Payload(self.client.call("getFile", file_id=file["at"]))["file_path"].text
+        if not path.startswith("/"):
+            return file | {"at": f"{self.api_url}/file/bot{self.token}/{path}"}
+        if self.files_folder is None:
+            raise Refused("the Bot API server runs with --local, and the channel has no files_folder.")
+        return file | {"at": path}
 
 
 def _place(target: str) -> Json:
     chat, _, topic = target.partition("/")
+    if topic.startswith("dm"):
+        return {"chat_id": int(chat), "direct_messages_topic_id": int(topic[2:])}
     # The General topic is 1, and is addressed by leaving the topic out.
     return {"chat_id": int(chat)} | present(message_thread_id=topic not in ("", "1") and int(topic))

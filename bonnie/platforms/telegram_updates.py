@@ -4,21 +4,10 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from bonnie.platforms import downloads
+from bonnie.platforms import telegram_content
 from bonnie.platforms.base import Heard, Ignored, Press
 from bonnie.platforms.payload import Payload
-from bonnie.values import Json, present
-
-# With the name and type of a file that comes without them.
-_MEDIA = {
-    "photo": ("photo.jpg", "image/jpeg"),
-    "document": ("file", ""),
-    "audio": ("audio", ""),
-    "voice": ("voice.ogg", "audio/ogg"),
-    "video": ("video.mp4", "video/mp4"),
-    "video_note": ("video.mp4", "video/mp4"),
-}
-_OTHER_CONTENT = ("sticker", "location", "contact", "poll", "dice", "story", "checklist", "rich_message")
+from bonnie.values import present
 
 
 class Bot(NamedTuple):
@@ -28,6 +17,11 @@ class Bot(NamedTuple):
 
     def is_named(self, name: str) -> bool:
         return name.lower() == self.username().lower()
+
+    def is_mentioned(self, entity: Payload, words: str) -> bool:
+        if entity["type"].text == "text_mention":
+            return entity["user"]["id"].id == self.id
+        return self.is_named(entity["username"].text or words[1:])
 
 
 def migration(update: Payload) -> tuple[str, str] | None:
@@ -48,17 +42,15 @@ def message(update: Payload, bot: Bot) -> Heard | Ignored:
         return Ignored("It is an edit, and not a new message." if is_edit else "The update is not a message.")
     chat, sender, number = said["chat"], said["from"], said["message_id"].number
     topic = said["message_thread_id"].id if said["is_topic_message"] else ""
+    if person := said["direct_messages_topic"]["topic_id"].id:  # a channel's direct messages
+        topic = f"dm{person}"
     target = chat["id"].id + (topic and f"/{topic}")
     if sender["is_bot"] or said["sender_chat"]:
         return Ignored("It was sent by a bot, a channel or an anonymous admin.", target, sender["id"].id)
-    text, entities = (
-        (said["text"], said["entities"]) if said["text"] else (said["caption"], said["caption_entities"])
-    )
-    files, others = _files(said), [kind for kind in _OTHER_CONTENT if said[kind]]
-    if not (text.text or files or others):
+    words, files, is_addressed = telegram_content.read(said, bot.is_mentioned)
+    if not (words or files or is_addressed):
         return Ignored("It is a service message.", target, sender["id"].id)
     is_private = chat["type"].text == "private"
-    words, is_addressed = _without_mentions(text.text, entities, bot)
     if command := re.match(r"/(\w{1,32})(?:@(\w{1,64}))?(?=\s|$)", words, re.ASCII):
         if command[2] and not bot.is_named(command[2]):
             return Ignored("It is a command for another bot.", target, sender["id"].id)
@@ -70,61 +62,30 @@ def message(update: Payload, bot: Bot) -> Heard | Ignored:
     is_reply = bool(earlier["from"]["is_bot"]) and (
         earlier["from"]["id"].id == bot.id or bot.is_named(earlier["from"]["username"].text)
     )
-    if not (is_private or is_addressed or is_reply):
-        reason = f"In a group, a message must mention the bot, reply to it, or begin with /{bot.command}."
-        return Ignored(reason, target, sender["id"].id)
-    quoted = "" if is_reply else (earlier["text"].text or earlier["caption"].text)[:4096]
+    # A reply to a message in another chat comes without its text, but for the piece that was quoted.
+    replied = telegram_content.read(Payload() if is_reply else earlier or said["external_reply"])
+    quoted = (said["quote"]["text"].text or replied.text)[:4096]
+    context = [f"This replies to an earlier message, which reads: {quoted}"] if quoted else []
+    context += [f"{file['name']} is from the earlier message that this replies to." for file in replied.files]
     return Heard(
         id=f"{bot.id}:{chat['id'].id}:{number}" if number else "",
         target=target,
         sender=sender["id"].id,
-        sender_name=_name(sender),
-        text=words.strip() or " ".join(_described(kind, said[kind]) for kind in others),
+        sender_name=telegram_content.name(sender),
+        text=words.strip(),
         attributes=present(username=sender["username"].text, chat=chat["id"].id),
-        kind="dm" if is_private else "thread" if topic else "channel",
+        is_addressed=is_private or is_addressed or is_reply,
+        kind="dm" if is_private or person else "thread" if topic else "channel",
         order=[said["date"].number, number] if said["date"].number else (),
         replying_to=earlier["message_id"].id if is_reply else "",
-        context=[f"This replies to an earlier message, which reads: {quoted}"] if quoted else (),
-        files=files,
-        receipt=None if is_private else {"chat": chat["id"].number, "id": number},
+        order_is_time=True,
+        quoted="" if is_reply else quoted or "(a file)" * bool(replied.files),
+        context=context,
+        files=[*files, *replied.files],
+        receipt=None
+        if is_private
+        else {"chat": chat["id"].number, "id": number} | present(is_forum=bool(chat["is_forum"])),
     )
-
-
-def _without_mentions(text: str, entities: Payload, bot: Bot) -> tuple[str, bool]:
-    """Also whether there was one of the bot. Entities count UTF-16 units."""
-    units, kept, at = text.encode("utf-16-le"), [], 0
-    for entity in entities.items:
-        start = entity["offset"].number * 2
-        end = start + entity["length"].number * 2
-        if not at <= start < end <= len(units):
-            continue
-        name = units[start:end].decode("utf-16-le", "replace")
-        if (entity["type"].text == "mention" and bot.is_named(name[1:])) or (
-            entity["type"].text == "text_mention" and entity["user"]["id"].id == bot.id
-        ):
-            kept.append(units[at:start])
-            at = end + 2 * (units[end : end + 2] == b" \0")
-    return b"".join([*kept, units[at:]]).decode("utf-16-le", "replace").strip(), bool(kept)
-
-
-def _files(said: Payload) -> list[Json]:
-    files = []
-    for kind, (name, media_type) in _MEDIA.items():
-        file = max(said[kind].items, key=lambda size: size["width"].number, default=said[kind])
-        if file_id := file["file_id"].text:
-            name, media_type = file["file_name"].text or name, file["mime_type"].text or media_type
-            files.append(downloads.reference(name, media_type, file["file_size"].number, file_id))
-    return files
-
-
-def _described(kind: str, content: Payload) -> str:
-    place = [content[key].value for key in ("latitude", "longitude") if isinstance(content[key].value, float)]
-    detail = content["emoji"].text or content["question"].text or ", ".join(map(str, place))
-    return f"({kind}: {detail})" if detail else f"({kind})"
-
-
-def _name(user: Payload) -> str:
-    return f"{user['first_name'].text} {user['last_name'].text}".strip()
 
 
 def press(query: Payload) -> Press:
@@ -134,6 +95,6 @@ def press(query: Payload) -> Press:
         value=query["data"].text,
         target=chat,
         sender=sender["id"].id,
-        sender_name=_name(sender),
+        sender_name=telegram_content.name(sender),
         attributes=present(username=sender["username"].text, chat=chat),
     )

@@ -1,14 +1,14 @@
 """Admits what people say and press on a chat channel. Each function is part of one transaction."""
 
-import re
 from dataclasses import dataclass, replace
 
 from bonnie.delivery import outbox, wording
 from bonnie.delivery.outbox import Post
 from bonnie.errors import Forbidden, RunNotWaiting
 from bonnie.platforms.base import Heard, Press
+from bonnie.platforms.quotes import unformatted
 from bonnie.redaction import scrub
-from bonnie.runner import inbox, runs, turned_away
+from bonnie.runner import inbox, runs, turned_away, typed_answers
 from bonnie.runner.admission import CONTROLS, Admitted, admit
 from bonnie.runner.questions import APPROVING_WORDS, NOBODY
 from bonnie.transactions import Reader, Transaction
@@ -17,10 +17,6 @@ from bonnie.values import Answer, Destination, Input, Limits, Principal, present
 NO_TEXT = "(no text)"
 STALE = "That question is no longer open."
 TITLE_BYTES = 60
-
-_SHORT_ANSWER = re.compile(
-    r"([a-z ]{1,20}?)(?: #?([0-9]{1,18}))?(?:[.!]*|: ?(.+))", re.IGNORECASE | re.DOTALL
-)
 
 
 class QuestionInFlight(Exception):
@@ -49,7 +45,7 @@ class Door:
         run = runs.at(db, f"{self.channel}/{outbox.current_target(db, self.channel, heard.target)}")
         question_id = run.question["id"] if run and run.question else ""
         posts = outbox.asking(db, run.id, question_id) if run and question_id else []
-        if _SHORT_ANSWER.fullmatch(heard.text.strip()):
+        if typed_answers.SHORT_ANSWER.fullmatch(typed_answers.own_words(heard)):
             for target in filter(None, (heard.target, heard.parent)):
                 posts += outbox.asked_from_elsewhere(db, self.channel, target)
         return Arrival(
@@ -86,8 +82,19 @@ class Door:
         given = replace(given, question_id=arrival.question_id)
         if run and question and (to := given.reply_to):
             post = outbox.asked_in(tx, run.id, question["id"], to)
-            says_something = heard.text.strip() or (heard.files and question["kind"] == "question")
+            if post is None and heard.kind == "dm":  # its threads are one conversation
+                post = _asked_in_any_thread(tx, run.id, question["id"], to)
+            is_open = question["kind"] == "question"  # any text or file answers it, a forwarded one too
+            says_something = (
+                (heard.text.strip() or heard.files) if is_open else typed_answers.own_words(heard)
+            )
             is_answer = says_something and post and _was_shown(post, heard, arrival, patient)
+            if is_answer and post and typed_answers.is_verdict(heard):
+                if doubt := typed_answers.doubt(tx, heard, post):
+                    return self._not_counted(tx, given, heard, doubt)
+                given = given if is_open else replace(given, text=scrub(typed_answers.verdict(heard)))
+            elif is_answer and post and typed_answers.doubt(tx, heard, post):
+                is_answer = False
             given = replace(given, question_id=question["id"] if is_answer else "")
             if is_answer and question.get("approvers") == []:
                 outbox.queue(tx, Post(destination=to, kind="notice", text=NOBODY, run_id=run.id))
@@ -116,6 +123,8 @@ class Door:
             or (answer := wording.pressed(post, press.value)) is None
         ):
             return self.refuse(tx, given, STALE)
+        if typed_answers.is_double_click(tx, post):
+            return self.refuse(tx, given, typed_answers.TOO_SOON)
         return self._answer(tx, given, post, answer)
 
     def refuse(self, tx: Transaction, given: Input, reason: str) -> Admitted:
@@ -123,6 +132,17 @@ class Door:
             tx, self.channel, "refused", reason, address=given.address, sender=given.principal.name
         )
         return Admitted("refused", notice=reason)
+
+    def _not_counted(self, tx: Transaction, given: Input, heard: Heard, reason: str) -> Admitted:
+        """Tell the sender in the conversation, since typed text has no private reply."""
+        self.refuse(tx, given, reason)
+        inbox.remember(tx, given.key, "", "")
+        if given.reply_to:
+            answering = [heard.receipt] if heard.receipt else []
+            outbox.queue(
+                tx, Post(destination=given.reply_to, kind="notice", text=reason, answering=answering)
+            )
+        return Admitted("control")
 
     def _input(self, db: Reader, heard: Heard, sender: Principal) -> Input:
         target = outbox.current_target(db, self.channel, heard.target)
@@ -141,15 +161,17 @@ class Door:
             title=text.partition("\n")[0][:TITLE_BYTES].encode()[:TITLE_BYTES].decode(errors="ignore"),
             conversation_kind=heard.kind,
             fetch=heard.fetch | present(files=list(heard.files)) or None,
-            reply_to=Destination(self.channel, target, installation_id=heard.installation_id)
+            reply_to=Destination(
+                self.channel, heard.reply_target or target, installation_id=heard.installation_id
+            )
             if self.replies and not heard.is_private
             else None,
             receipt=heard.receipt,
         )
         if heard.is_event:
             return replace(given, kind="message", policy="queue", submission=True, speaker="")
-        if text[:1] == "/" and text[1:].lower() in CONTROLS:
-            return replace(given, kind=text[1:].lower(), fetch=None)  # type: ignore[arg-type]
+        if (word := unformatted(text).lower())[:1] == "/" and word[1:] in CONTROLS:
+            return replace(given, kind=word[1:], fetch=None)  # type: ignore[arg-type]
         return given
 
     def _asked_from_elsewhere(
@@ -159,7 +181,7 @@ class Door:
 
         People talk of other things where those are asked, so only an option's own words count.
         """
-        if not (match := _SHORT_ANSWER.fullmatch(heard.text.strip())):
+        if not (match := typed_answers.SHORT_ANSWER.fullmatch(typed_answers.own_words(heard))):
             return []
         word, number, reason = match[1].lower(), match[2], match[3]
         here = outbox.asked_from_elsewhere(db, self.channel, heard.target)
@@ -202,6 +224,9 @@ class Door:
             refused = self.refuse(tx, given, "That was sent before the question was shown here.")
             inbox.remember(tx, given.key, "", "")
             return refused
+        shown = [each for each in shown if typed_answers.fits_quote(heard, each[0])] or shown[:1]
+        if len(shown) == 1 and (doubt := typed_answers.doubt(tx, heard, shown[0][0])):
+            return self._not_counted(tx, given, heard, doubt)
         if len(shown) > 1:
             numbers = ", ".join(str(post.number) for post, _ in shown[:20])
             notice = f"Several requests are open here. Add the number of the one that you mean: {numbers}."
@@ -238,6 +263,14 @@ class Door:
             return self.refuse(tx, given, STALE)
         except Forbidden as error:
             return self.refuse(tx, given, str(error))
+
+
+def _asked_in_any_thread(db: Reader, run_id: str, question_id: str, where: Destination) -> Post | None:
+    for post in outbox.asking(db, run_id, question_id):
+        to = post.destination
+        if to.channel == where.channel and to.target.partition("/")[0] == where.target.partition("/")[0]:
+            return post
+    return None
 
 
 def _is_in_flight(post: Post) -> bool:

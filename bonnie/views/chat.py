@@ -101,6 +101,11 @@ class Channel(Platform):
         if not value and not (to_post and self.receive_only):
             choice = ", or pass receive_only=True to post nothing" if to_post else ""
             raise ConfigError(f"The {self.name} channel needs {variable}. Set it{choice}.")
+        # A token goes in a header or a path. Other secrets may hold anything that can be seen.
+        allowed = (lambda c: "!" <= c <= "~") if variable.endswith("TOKEN") else str.isprintable
+        stray = next((each for each in value if not allowed(each)), "")
+        if stray and "-----BEGIN" not in value:  # a key in PEM has lines, and is checked as it is parsed
+            raise ConfigError(f"{variable} holds the stray character U+{ord(stray):04X}. Copy it again.")
         return value
 
     call = staticmethod(web.call)

@@ -8,7 +8,7 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from flask import Request
 
-from bonnie.delivery import wording
+from bonnie.delivery import outbox, wording
 from bonnie.errors import ConfigError, Unauthenticated, Unavailable
 from bonnie.platforms import discord_interactions as interactions
 from bonnie.platforms.discord import NO_PINGS, DiscordPlatform
@@ -115,8 +115,13 @@ class Discord(Channel, DiscordPlatform):
             return _privately(admitted.notice)
         if admitted.outcome != "answered":
             return {"type": ACKNOWLEDGE}
-        verdict = {"a": "approved", "r": "rejected"}.get(press.value.partition("|")[2], "answered")
-        line = wording.verdict({"verdict": verdict, "by": self.principal(press).to_json()}, self)
+        # This edit and the outbox's land in either order, so both must say the same.
+        with self.journal.read() as db:
+            asked = outbox.question_post(db, press.value.partition("|")[0])
+            settled = asked and outbox.settling(db, asked)
+        if not settled or not settled.question:
+            return {"type": ACKNOWLEDGE}
+        line = wording.verdict(settled.question, self)
         content = f"{interaction['message']['content'].text}\n\n{line}".strip()
         return {"type": UPDATE, "data": {"content": content, "components": []} | NO_PINGS}
 
@@ -125,7 +130,7 @@ class Discord(Channel, DiscordPlatform):
             return
         try:
             app = Payload(self.client.get("/applications/@me"))
-            registered = Payload(self.client.get(f"/applications/{app['id'].id}/commands")).items
+            missing = self._unregistered(app["id"].id)
         except PlatformError as error:
             yield self.failed_check(error, "Set DISCORD_BOT_TOKEN to the token from the app's Bot page.")
             return
@@ -140,8 +145,24 @@ class Discord(Channel, DiscordPlatform):
             yield Finding(
                 f"The interactions endpoint is {url or 'not set'}, and must end in {self.path}.", remedy
             )
-        if missing := {self.command, self.cancel_command} - {each["name"].text for each in registered}:
+        if app["bot_public"] and self._allow is None:
+            remedy = "Switch Public Bot off on the app's Bot page, or set allow=."
+            yield Finding("Anyone can add this bot to their own server, and use it there.", remedy)
+        if missing:
             yield Finding(f"/{min(missing)} is not registered.", "Run `bonnie setup discord`.")
+
+    def _unregistered(self, app_id: str) -> set[str]:
+        """The commands that are neither global nor in one of the bot's servers."""
+
+        def listed(scope: str) -> set[str]:
+            commands = Payload(self.client.get(f"/applications/{app_id}{scope}/commands"))
+            return {command["name"].text for command in commands.items}
+
+        missing = {self.command, self.cancel_command} - listed("")
+        for guild in Payload(self.client.get("/users/@me/guilds")).items if missing else ():
+            if not (missing := missing - listed(f"/guilds/{guild['id'].id}")):
+                break
+        return missing
 
 
 def _privately(text: str) -> Json:

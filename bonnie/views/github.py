@@ -11,7 +11,7 @@ from functools import partial
 from flask import Request
 
 from bonnie import settings
-from bonnie.errors import ConfigError
+from bonnie.errors import ConfigError, Unavailable
 from bonnie.platforms import github_events
 from bonnie.platforms.base import Heard, Ignored
 from bonnie.platforms.faults import PlatformError
@@ -93,7 +93,13 @@ class GitHub(Channel, GitHubPlatform):
             )
 
     def is_allowed_by_default(self, sender: Principal) -> bool:
-        return sender.attributes.get("association") in TRUSTED
+        if sender.attributes.get("association") in TRUSTED:
+            return True
+        try:  # a webhook calls a member an outsider if their membership is private
+            return self.app is not None and self.may_write(sender.attributes["repository"], sender.id)
+        except PlatformError as error:
+            self.ignore(f"The sender's access is not known, so the comment was turned back. {error}")
+            raise Unavailable("The sender's access is not known yet.") from None
 
     def verify(self, request: Request) -> bool:
         digest = hmac.new(self._secret.encode(), request.get_data(), hashlib.sha256).hexdigest()
@@ -118,7 +124,7 @@ class GitHub(Channel, GitHubPlatform):
             return Ignored("It is not a new comment.", heard.target, heard.sender)
         if event["sender"]["type"].text == "Bot":
             return Ignored("It was written by a bot.", heard.target, heard.sender)
-        if self._on_comment is None or not heard.id:
+        if self._on_comment is None or not (heard.id and re.fullmatch(self.target_pattern, heard.target)):
             return heard
         if self.refusal(self.principal(heard), heard.target):  # a stranger's text does not reach the hook
             return Ignored()
@@ -126,9 +132,13 @@ class GitHub(Channel, GitHubPlatform):
 
     def _hooked(self, name: str, event: Payload, digest: str) -> Heard | Ignored:
         if name == "check_suite":
-            subject = event["check_suite"]["pull_requests"].first
+            # The list also holds other repositories' pull requests from this branch, with their own numbers.
+            pulls, repo_id = event["check_suite"]["pull_requests"].items, event["repository"]["id"].number
+            subject = next(
+                (pull for pull in pulls if pull["base"]["repo"]["id"].number == repo_id), Payload()
+            )
             if event["action"].text != "completed" or not subject:
-                return Ignored("The check suite is not completed, or has no pull request.")
+                return Ignored("The check suite is not completed, or has no pull request in this repository.")
         else:
             subject = event["issue" if name == "issues" else name]
         heard = replace(
@@ -164,6 +174,14 @@ class GitHub(Channel, GitHubPlatform):
         for permission in ("issues", "pull_requests"):
             if app["permissions"][permission].text != "write":
                 yield Finding(f"The App may not write to {permission}.", settings_page)
+                continue
+            for installation in Payload(installations).items:
+                if installation["permissions"][permission].text != "write":
+                    owner = installation["account"]["login"].text
+                    remedy = (
+                        "Its owner must accept the App's new permissions, in the installation's settings."
+                    )
+                    yield Finding(f"The installation on {owner} may not write to {permission}.", remedy)
         if missing := set(self.events) - {each.text for each in app["events"].items}:
             yield Finding(f"The App is not subscribed to {', '.join(sorted(missing))}.", settings_page)
         if not installations:

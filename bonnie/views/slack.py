@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -60,6 +61,7 @@ class Slack(Channel, SlackPlatform):
             )
         self._signing_secret, self.bot_token, self._app_token = signing_secret, bot_token or "", app_token
         self.socket_mode, self.activity = socket_mode, activity
+        self.stale_reactions = deque(maxlen=10_000)
         if activity == "off":
             self.activity_seconds = 0
 
@@ -73,6 +75,7 @@ class Slack(Channel, SlackPlatform):
 
     def mount(self, wiring: Wiring) -> None:
         super().mount(wiring)
+        self.in_owner("Slack's removal of reactions", self.remove_stale_reaction)
         if self.socket_mode:
             self.in_owner("Slack's Socket Mode", self._listen)
 

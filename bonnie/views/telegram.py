@@ -1,16 +1,19 @@
 """The Telegram channel."""
 
+import os
 import re
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from flask import Request
 
 from bonnie import settings
 from bonnie.errors import BonnieError, ConfigError, Unavailable
-from bonnie.platforms import telegram_updates
+from bonnie.platforms import telegram_albums, telegram_updates
+from bonnie.platforms.base import Heard, Ignored
 from bonnie.platforms.faults import PlatformError
 from bonnie.platforms.payload import Payload
 from bonnie.platforms.telegram import UPDATES, TelegramPlatform
@@ -38,6 +41,7 @@ class Telegram(Channel, TelegramPlatform):
         username: str = "",
         command: str = "ask",
         polling: bool = False,
+        files_folder: str | os.PathLike[str] | None = None,
         path: str | None = None,
         api_url: str | None = None,
         allow: Allow = None,
@@ -52,6 +56,7 @@ class Telegram(Channel, TelegramPlatform):
         self.command = command.strip().removeprefix("/").lower()
         if not re.fullmatch(r"[a-z0-9_]{1,32}", self.command):
             raise ConfigError(f"Telegram(command={command!r}) is not usable. Use up to 32 of a-z, 0-9 and _.")
+        self.files_folder = Path(files_folder).absolute() if files_folder else None
         self._offset = 0
 
     def configure(self) -> None:
@@ -102,8 +107,20 @@ class Telegram(Channel, TelegramPlatform):
         if migration := telegram_updates.migration(update):
             self.move(*migration)
         else:
-            self.hear(telegram_updates.message(update, self._bot))
+            self.hear(self._message(update))
         return None
+
+    def _message(self, update: Payload) -> Heard | Ignored:
+        heard = telegram_updates.message(update, self._bot)
+        if isinstance(heard, Ignored):
+            return heard
+        if heard.id and (album := update["message"]["media_group_id"].id):
+            with self.core.journal.transaction(urgent=True) as tx:
+                heard = telegram_albums.join(tx, album, heard)
+        if heard.is_addressed:
+            return heard
+        reason = f"In a group, a message must mention the bot, reply to it, or begin with /{self.command}."
+        return Ignored(reason, heard.target, heard.sender)
 
     def _username(self) -> str:
         if not self.username:

@@ -108,6 +108,27 @@ def test_a_post_that_lands_late_is_waited_for_and_found(fake, start, monkeypatch
     assert fake.texts() == ["re: hello"]
 
 
+@pytest.mark.parametrize("fake", ["slack", "github"], indirect=True)
+def test_a_slow_post_that_a_reload_cuts_off_is_not_sent_again(fake, start, monkeypatch):
+    def sends():
+        return [call for call in fake.calls if "re: hello" in str(call.data)]
+
+    monkeypatch.setattr(sender, "STOP_SECONDS", 0)
+    monkeypatch.setattr(base, "LANDING_SECONDS", 0.02)
+    monkeypatch.setattr(base, "SLOWEST_LANDING", 30_000)
+    bot = start(fake)
+    fake.fail("hang")
+    fake.say("hello")
+    [slow] = fake.until(sends)
+    bot.agent.stop()
+    bot = start(fake)
+    until(lambda: bot.outbox[0].attempts > 1)  # two look-ups have found nothing
+    with fake.lock:
+        fake.answer(slow)
+    bot.settle()
+    assert fake.texts() == ["re: hello"] and len(sends()) == 1
+
+
 def test_a_backlog_drains_in_order_and_holds_up_no_other_conversation(fake, start):
     bot = start(fake, channel={"turn_policy": "queue"})
     stuck = fake.conversation()

@@ -107,7 +107,12 @@ def test_a_call_that_a_crash_cut_off_is_put_to_the_conversation(name, crash_serv
         server.settle()
         [question] = fake.posts
         assert all(words in question.text for words in ("pay({})", "it happened", "run it again", "stop"))
-        fake.press(question, "it happened") if name in WITH_BUTTONS else fake.say("It happened.", to=target)
+        if name not in WITH_BUTTONS:
+            fake.say("It happened.", to=target)
+        else:
+            pressed = fake.press(question, "it happened")
+            # Discord applies this response and the outbox's edit in either order.
+            assert name != "discord" or "Marked as done by" in pressed.response.text
         server.settle()
         assert server.effects == ["pay"] and fake.texts()[-1].startswith("result: ")
         assert "Marked as done by" in "".join(fake.texts())

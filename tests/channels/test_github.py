@@ -7,7 +7,7 @@ from chat_support import echo, refund_tool
 from cryptography.hazmat.primitives import serialization
 from support import until
 
-from bonnie import ConfigError, ToolContext
+from bonnie import ConfigError, Destination, ToolContext
 from bonnie.platforms import github_redelivery
 from bonnie.testing import call
 from bonnie.testing.platforms import Reply
@@ -178,7 +178,13 @@ def test_on_comment_replaces_the_mention_rule_but_not_allow(github, start):
             "on_check_suite",
             "check_suite",
             "completed",
-            {"check_suite": {"pull_requests": [{"number": 5}]}},
+            {
+                "check_suite": {
+                    "pull_requests": [
+                        {"number": n, "base": {"repo": {"id": i}}} for n, i in [(3, 9), (5, 4711)]
+                    ]
+                }
+            },
             "pulls/5",
         ),
         (
@@ -273,3 +279,30 @@ def test_the_key_is_read_as_people_save_it(github, start, form):
 def test_a_path_in_place_of_the_key_stops_start_up(github, start):
     with pytest.raises(ConfigError, match=r"text of the App's \.pem file"):
         start(github, channel={"private_key": "/etc/bonnie.pem"})
+
+
+def test_a_private_member_is_admitted_by_their_access(github, start):
+    bot = start(github)
+    github.access[github.users[0]] = "write"
+    github.say("member", association="CONTRIBUTOR")
+    github.say("stranger", association="CONTRIBUTOR", by=github.users[1])
+    bot.settle()
+    assert github.texts() == ["re: member"]
+
+
+def test_throttling_that_comes_as_422_is_waited_out(github, start):
+    bot = start(github)
+    github.limits_with_422 = True
+    github.fail("limit")
+    github.say("hello")
+    [post] = until(lambda: [post for post in bot.outbox if post.attempts])
+    assert post.state == "pending" and post.retry_at > post.created_at + 59 and "abuse" in post.error
+
+
+def test_a_new_token_is_given_time_to_replicate(github, start):
+    bot = start(github)
+    github.token_lag = 1
+    bot.agent.hand_off(Destination("github", github.conversation()), "Report.")
+    bot.settle()
+    assert github.texts()[-1] == "re: Report." and {post.state for post in bot.outbox} == {"sent"}
+    assert len(github.tokens) == 1

@@ -12,6 +12,7 @@ from click.testing import CliRunner
 from support import BIN
 
 from bonnie.cli import main
+from bonnie.errors import ConfigError
 
 
 def setup(*arguments, fake=None):
@@ -124,3 +125,34 @@ def test_githubs_settings_are_checked(make_fake):
     github.record(github.message("hello"), 401)
     permission, events, delivery = faults(github, on_issue=print)
     assert "write to issues" in permission and "subscribed to issues" in events and "401" in delivery
+
+
+def test_an_installation_that_has_not_accepted_a_permission_is_named(make_fake):
+    github = make_fake("github")
+    github.granted["issues"] = "read"
+    [fault] = faults(github)
+    assert "installation on octo may not write to issues" in fault
+
+
+def test_githubs_link_leads_to_the_organisation_on_its_own_host(monkeypatch):
+    assert "https://github.com/settings/apps/new?" in setup("github").stdout
+    monkeypatch.setenv("GITHUB_API_URL", "https://git.example/api/v3")
+    assert (
+        "https://git.example/organizations/octo/settings/apps/new?" in setup("github", "--org", "octo").stdout
+    )
+
+
+def test_discords_commands_may_be_in_one_server_and_a_public_bot_needs_a_rule(make_fake):
+    discord = make_fake("discord")
+    setup("discord", "--url", "https://bot.example", "--guild", discord.guild_id, fake=discord)
+    assert (discord.commands, faults(discord)) == ({}, [])
+    assert discord.guild_commands["ask"]["integration_types"] == [0]
+    discord.is_public = True
+    assert "Anyone can add" in faults(discord)[0] and faults(discord, allow=discord.users) == []
+
+
+@pytest.mark.parametrize("fake", BUILT_IN, indirect=True)
+def test_a_stray_character_in_a_credential_is_named_at_start_up(fake):
+    for setting in fake.settings.keys() - {"api_url", "bot_name", "app_id", "private_key"}:
+        with pytest.raises(ConfigError, match=rf"{fake.name.upper()}_\w+ holds the stray character U\+200B"):
+            faults(fake, **{setting: fake.settings[setting] + "\u200b"})

@@ -44,12 +44,12 @@ def test_an_ignored_copy_does_not_use_up_the_key(slack, start):
     assert slack.wait_for(1)[0].text == "re: hello"
 
 
-def test_a_direct_message_is_one_conversation_without_threads(slack, start):
+def test_a_direct_message_is_one_conversation_and_is_answered_where_it_was_written(slack, start):
     bot = start(slack)
     slack.say("one", to="D001/dm")
     slack.wait_for(1)
     slack.say("two", to="D001/1700000000.000100")
-    assert [post.target for post in slack.wait_for(2)] == ["D001/dm"] * 2
+    assert [post.target for post in slack.wait_for(2)] == ["D001/dm", "D001/1700000000.000100"]
     assert [(run.address, run.kind) for run in bot.runs] == [("slack/D001/dm", "dm")]
     assert not any(text.startswith("[speaker]") for text in bot.heard)
 
@@ -249,6 +249,44 @@ def test_a_tool_gets_slacks_own_client(slack, start):
     assert (slack.activity, slack.texts()) == ([target], ["result: true"])
 
 
+@pytest.mark.parametrize("error", ["team_added_to_org", "org_login_required"])
+def test_a_migration_only_delays_a_reply(slack, start, error):
+    bot = start(slack)
+    slack.errors["chat.postMessage"] = error
+    slack.say("hello")
+    until(lambda: [post for post in bot.outbox if post.attempts])
+    del slack.errors["chat.postMessage"]
+    assert slack.wait_for(1)[0].text == "re: hello"
+
+
+def test_an_agent_app_gets_the_newer_status(slack, start):
+    slack.errors = {"assistant.threads.setStatus": "method_deprecated"}
+    start(slack, threading.Event())
+    target = slack.say("think").target
+    assert slack.until(lambda: slack.activity) == [target]
+    assert not any("reactions" in each.path for each in slack.calls)
+
+
+def test_a_reaction_is_removed_once_the_rate_limit_allows(slack, start):
+    def removals():
+        return sum(each.path.endswith("reactions.remove") for each in slack.calls)
+
+    slack.errors["reactions.remove"] = "ratelimited"
+    start(slack, thinking := threading.Event(), "done", channel={"activity": "reaction"})
+    slack.say("think")
+    slack.until(lambda: slack.activity)
+    thinking.set()
+    slack.until(lambda: removals() > 1)
+
+
+def test_a_question_in_a_direct_message_can_be_answered_in_its_thread(slack, start):
+    bot = start(slack, tools=[refund_tool(done := [])])
+    slack.say("refund 7", to="D001/dm")
+    bot.settle()
+    slack.say("approve", to=f"D001/{slack.posts[0].id}")
+    assert until(lambda: done)
+
+
 class TestSocketMode:
     @pytest.fixture
     def settings(self, slack):
@@ -279,6 +317,12 @@ class TestSocketMode:
         first, refused, last = self.push(slack, "one"), self.push(slack, "two"), slack.push("events_api", {})
         slack.until(lambda: last in slack.acknowledged)
         assert (first in slack.acknowledged, refused in slack.acknowledged, len(bot.runs)) == (True, False, 1)
+
+    def test_a_refused_connection_is_named_and_not_opened_again_at_once(self, slack, start, settings):
+        slack.push("disconnect", reason="too_many_websockets")
+        bot = start(slack, channel=settings)
+        assert "ten connections" in until(lambda: bot.reasons)[0]
+        assert sum(each.path.endswith("connections.open") for each in slack.calls) == 1
 
     def test_a_wrong_token_shows_in_the_trace(self, slack, start, settings):
         bot = start(slack, channel=settings | {"app_token": "xapp-wrong-token"})

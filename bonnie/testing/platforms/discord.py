@@ -31,6 +31,7 @@ class FakeDiscord(FakePlatform):
     users = ("900000000000000001", "900000000000000002", "900000000000000003")
     default_rate = (5, 5)
     refusal = "Missing Permissions"
+    guild_id = "700000000000000001"
     app_id, bot_token = "800000000000000001", "fake-discord-bot-token"
 
     def __init__(self, **options: Any) -> None:
@@ -38,6 +39,9 @@ class FakeDiscord(FakePlatform):
         self.interactions: dict[str, Interaction] = {}  # by token
         self.commands: dict[str, Json] = {}
         self.closed_channels: set[str] = set()  # where only an interaction's token can post
+        self.guild_commands: dict[str, Json] = {}
+        self.archived: set[str] = set()  # threads
+        self.is_public = False
         self.endpoint = ""
         self._key = Ed25519PrivateKey.generate()
         self._nonces: dict[str, Reply] = {}
@@ -85,7 +89,7 @@ class FakeDiscord(FakePlatform):
         token = f"interaction-token-{number[::-1]}"
         self.interactions[token] = Interaction(channel, by, token, pressed)
         member = {"user": {"id": by, "username": f"user{by[-1]}"}, "roles": []}
-        place = {"application_id": self.app_id, "guild_id": "700000000000000001", "channel_id": channel}
+        place = {"application_id": self.app_id, "guild_id": self.guild_id, "channel_id": channel}
         delivery = self.webhook(fields | place | {"id": number, "token": token, "member": member})
         delivery.target, delivery.id = channel, token
         return delivery
@@ -140,7 +144,15 @@ class FakeDiscord(FakePlatform):
         match [call.method, *path]:
             case [_, "channels", channel, *_] if channel in self.closed_channels:
                 return _error(403, 50001, "Missing Access")
+            case ["PATCH", "channels", channel] if data == {"archived": False}:
+                self.archived.discard(channel)
+                return Reply({"id": channel})
+            case ["PATCH", "channels", channel, *_] if channel in self.archived:
+                return _error(400, 50083, "Thread is archived")
+            case ["GET", "users", "@me", "guilds"]:
+                return Reply([{"id": self.guild_id}])
             case ["POST", "channels", channel, "messages"]:
+                self.archived.discard(channel)
                 return self.attempt(channel, lambda: self._once(channel, data))
             case ["PATCH", "channels", channel, "messages", number]:
                 post = next((each for each in self.posted(channel) if each.id == number), None)
@@ -151,10 +163,13 @@ class FakeDiscord(FakePlatform):
             case [_, "applications", "@me"]:
                 self.endpoint = data.get("interactions_endpoint_url", self.endpoint)
                 app = {"id": self.app_id, "name": "Bonnie", "verify_key": self.settings["public_key"]}
-                return Reply(app | {"interactions_endpoint_url": self.endpoint or None})
-            case [method, "applications", self.app_id, *_, "commands"]:
-                self.commands |= {data["name"]: data} if method == "POST" else {}
-                return Reply(data or list(self.commands.values()))
+                return Reply(
+                    app | {"interactions_endpoint_url": self.endpoint or None, "bot_public": self.is_public}
+                )
+            case [method, "applications", self.app_id, *guild, "commands"]:
+                commands = self.guild_commands if guild else self.commands
+                commands |= {data["name"]: data} if method == "POST" else {}
+                return Reply(data or list(commands.values()))
         return _error(404, 0, "404: Not Found")
 
     def _by_token(self, method: str, token: str, data: Json) -> Reply | None:

@@ -7,7 +7,7 @@ import math
 import re
 import threading
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from functools import cache
@@ -35,12 +35,18 @@ class FakeGitHub(FakePlatform):
     refusal = "Resource not accessible by integration"
     slug, app_id, installation_id, repo = "bonnie-bot", "12345", 678, "octo/shop"
     webhook_secret = "github-webhook-secret"
+    repo_id = 4711
     page_size = 100
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self.tokens: dict[str, float] = {}  # when each ends
         self.token_seconds = 3600
+        self.token_lag = 0  # how many calls with a new token are refused, while it replicates
+        self.limits_with_422 = False
+        self.access: dict[str, str] = {}  # by login; anyone else may read
+        self.granted = {"issues": "write", "pull_requests": "write"}  # by the installation's owner
+        self._uses: Counter[str] = Counter()
         self.files: list[Json] | None = []  # of any pull request; None makes the call fail
         self.comments: defaultdict[str, list[Json]] = defaultdict(list)  # by the path that lists them
         self.labels: defaultdict[str, list[str]] = defaultdict(list)  # by target
@@ -105,7 +111,10 @@ class FakeGitHub(FakePlatform):
     def event(self, action: str, repo: str = "", by: str = "") -> Json:
         """What all events share."""
         sender = {"login": by or self.users[0], "type": "Bot" if by.endswith("[bot]") else "User"}
-        place = {"repository": {"full_name": repo or self.repo}, "installation": {"id": self.installation_id}}
+        place = {
+            "repository": {"id": self.repo_id, "full_name": repo or self.repo},
+            "installation": {"id": self.installation_id},
+        }
         return {"action": action, "sender": sender} | place
 
     def _comment(self, repo: str, number: str, is_review: bool, body: str, user: Json) -> Json:
@@ -139,6 +148,10 @@ class FakeGitHub(FakePlatform):
         self.record(delivery, self.deliver(delivery).status, is_redelivery=True)
 
     def failure(self, kind: str, seconds: float) -> Reply:
+        if kind == "limit" and self.limits_with_422:
+            return Reply(
+                {"message": "Validation Failed", "errors": [{"code": "abuse", "field": "base"}]}, 422
+            )
         if kind == "limit":
             reply = {"message": "You have exceeded a secondary rate limit."}
             return Reply(reply, 403, {"Retry-After": str(math.ceil(seconds))})
@@ -148,7 +161,8 @@ class FakeGitHub(FakePlatform):
         token, path = call.headers.get("authorization", "").removeprefix("Bearer "), call.path.split("/")[1:]
         if path[0] == "app" or path[-1] == "installation":
             return self._as_app(call, path) if self._is_own_jwt(token) else _error(401, "Bad JSON web token")
-        if self.tokens.get(token, 0) < time.time():
+        self._uses[token] += 1
+        if self.tokens.get(token, 0) < time.time() or self._uses[token] <= self.token_lag:
             return _error(401, "Bad credentials")
         repo = "/".join(path[1:3])
         match [call.method, *path[3:]]:
@@ -171,6 +185,8 @@ class FakeGitHub(FakePlatform):
             case ["POST", _, "comments", number, "reactions"]:
                 self.activity.append(number)
                 return Reply({"content": call.data["content"]}, 201)
+            case ["GET", "collaborators", login, "permission"]:
+                return Reply({"permission": self.access.get(login, "read")})
             case ["GET", "pulls", _, "files"]:
                 return _error(500, "Server Error") if self.files is None else self._page(call, self.files)
             case ["POST", "issues", number, "labels"]:
@@ -190,7 +206,9 @@ class FakeGitHub(FakePlatform):
             case ["app"]:
                 return Reply(self.app)
             case ["app", "installations"]:
-                return Reply([{"id": self.installation_id}])
+                return Reply(
+                    [{"id": self.installation_id, "account": {"login": "octo"}, "permissions": self.granted}]
+                )
             case ["app", "installations", number, "access_tokens"] if number == str(self.installation_id):
                 token = f"ghs_fake_installation_{self.number()}"
                 self.tokens[token] = time.time() + self.token_seconds

@@ -35,7 +35,9 @@ class FakeSlack(FakePlatform):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self.history: defaultdict[str, list[Json]] = defaultdict(list)  # by channel
-        self.errors: dict[str, str] = {}  # by method: the error that it gives
+        self.errors = {"agents.sessions.setStatus": "not_authorized"}  # by method: the error that it gives
+        self.is_connect = False  # in Slack Connect, events hold only the IDs of files
+        self._shared: dict[str, Json] = {}
         self.acknowledged: dict[str, Json] = {}  # by envelope, in Socket Mode
         self._clock = 0
         self._envelopes: queue.Queue[Json] = queue.Queue()
@@ -101,7 +103,9 @@ class FakeSlack(FakePlatform):
         path = f"/files-pri/{self.number()}"
         self.downloads[path] = Reply(file.data)
         described = {"name": file.filename, "mimetype": file.media_type, "size": len(file.data)}
-        return described | {"url_private_download": self.url + path}
+        file_id = f"F{self.number()}"
+        self._shared[file_id] = described | {"id": file_id, "url_private_download": self.url + path}
+        return {"id": file_id, "file_access": "check_file_info"} if self.is_connect else self._shared[file_id]
 
     def event(self, event: Json) -> Delivery:
         envelope = {"type": "event_callback", "team_id": self.team, "event_id": f"Ev{self.number()}"}
@@ -140,10 +144,11 @@ class FakeSlack(FakePlatform):
         form = {"command": "/cancel", "text": text, "team_id": self.team, "channel_id": channel}
         return self.webhook(form | {"user_id": by or self.users[0], "trigger_id": self.ts()}, path="/cancel")
 
-    def push(self, kind: str, payload: Json | None = None) -> str:
+    def push(self, kind: str, payload: Json | None = None, *, reason: str = "refresh_requested") -> str:
         """Send an envelope in Socket Mode, and return its ID."""
         envelope_id = f"envelope-{self.number()}"
-        self._envelopes.put({"type": kind, "envelope_id": envelope_id, "payload": payload})
+        envelope = {"type": kind, "envelope_id": envelope_id, "payload": payload}
+        self._envelopes.put({"type": kind, "reason": reason} if kind == "disconnect" else envelope)
         return envelope_id
 
     def failure(self, kind: str, seconds: float) -> Reply:
@@ -183,6 +188,13 @@ class FakeSlack(FakePlatform):
                 self.private.append((data["user"], data["text"]))
             case "assistant.threads.setStatus":
                 self.activity += [f"{data['channel_id']}/{data['thread_ts']}"] * bool(data["status"])
+            case "agents.sessions.setStatus":
+                self.activity += [f"{data['channel_id']}/{data['thread_ts']}"] * (
+                    data["status"] == "processing"
+                )
+            case "files.info":
+                file = self._shared.get(data["file"])
+                return Reply({"ok": True, "file": file}) if file else _error("file_not_found")
             case "reactions.add":
                 self.activity.append(f"{data['channel']}/{data['timestamp']}")
             case _ if method != "reactions.remove":

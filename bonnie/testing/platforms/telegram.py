@@ -29,6 +29,8 @@ class FakeTelegram(FakePlatform):
         self.commands: list[Json] = []
         self.updates: list[Json] = []  # waiting for `getUpdates` to confirm them
         self.refuses_markup = False
+        self.local_folder = ""  # of a server that runs with --local
+        self._direct_chats: set[int] = set()
         self._pressers: dict[str, str] = {}
 
     @property
@@ -63,7 +65,10 @@ class FakeTelegram(FakePlatform):
             if files
             else present(text=text, entities=entities)
         )
-        if topic:
+        if topic.startswith("dm"):
+            self._direct_chats.add(int(chat))
+            message["direct_messages_topic"] = {"topic_id": int(topic[2:]), "user": _person(by)}
+        elif topic:
             opening = {"message_id": int(topic), "from": self._me, "forum_topic_created": {"name": "Topic"}}
             message |= {
                 "message_thread_id": int(topic),
@@ -148,7 +153,7 @@ class FakeTelegram(FakePlatform):
             case "getMe":
                 return _ok(self._me)
             case "getFile":
-                return _ok({"file_path": f"documents/{data['file_id']}"})
+                return _ok({"file_path": f"{self.local_folder or 'documents'}/{data['file_id']}"})
             case "getWebhookInfo":
                 return _ok({key: value for key, value in self.hook.items() if key != "secret_token"})
             case "getMyCommands":
@@ -205,6 +210,11 @@ class FakeTelegram(FakePlatform):
             return "message text is empty"
         if units(_shown(data)) > 4096 or len(data["text"].encode()) > 32_768:
             return "message is too long"
+        if data["chat_id"] in self._direct_chats and not data.keys() & {
+            "direct_messages_topic_id",
+            "message_id",
+        }:
+            return "channel direct messages topic must be specified"
         if data.get("message_thread_id") == 1:
             return "message thread not found"
         return (
@@ -235,6 +245,8 @@ def _person(user: str) -> Json:
 
 
 def _target(data: Json) -> str:
+    if "direct_messages_topic_id" in data:
+        return f"{data['chat_id']}/dm{data['direct_messages_topic_id']}"
     return "/".join(str(data[key]) for key in ("chat_id", "message_thread_id") if key in data)
 
 
