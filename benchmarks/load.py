@@ -17,8 +17,9 @@ from loads.rig import SECRET, in_parallel, percentile, rig, timed
 
 from bonnie import Limits
 from bonnie.journal import Journal
-from bonnie.runner import lifecycle, runs
-from bonnie.runner.admission import admit
+from bonnie.runner.state import lifecycle
+from bonnie.runner.state.admission import admit
+from bonnie.store import runs
 from bonnie.values import Input
 
 shortfalls = []

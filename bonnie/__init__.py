@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from bonnie.auth import bearer_token as bearer_token
     from bonnie.auth import owner_only as owner_only
     from bonnie.client import Client as Client
-    from bonnie.conversation import Conversation as Conversation
+    from bonnie.client.conversation import Conversation as Conversation
     from bonnie.cron import Dispatch as Dispatch
     from bonnie.cron import Fire as Fire
     from bonnie.cron import Schedule as Schedule
@@ -22,10 +22,10 @@ if TYPE_CHECKING:
     from bonnie.errors import TurnFailed as TurnFailed
     from bonnie.errors import Unauthenticated as Unauthenticated
     from bonnie.models import Model as Model
-    from bonnie.nats.api import NatsApi as NatsApi
-    from bonnie.nats.task_client import NatsTaskClient as NatsTaskClient
-    from bonnie.nats.tasks import NatsTasks as NatsTasks
-    from bonnie.nats.transport import NatsTransport as NatsTransport
+    from bonnie.nats.api.channel import NatsApi as NatsApi
+    from bonnie.nats.api.transport import NatsTransport as NatsTransport
+    from bonnie.nats.tasks.channel import NatsTasks as NatsTasks
+    from bonnie.nats.tasks.client import NatsTaskClient as NatsTaskClient
     from bonnie.settings import load_env as load_env
     from bonnie.tools.function import tool as tool
     from bonnie.tools.mcp import MCP as MCP
@@ -55,7 +55,7 @@ _MODULES = {
     "Channel": "views.chat",
     "Client": "client",
     "ConfigError": "errors",
-    "Conversation": "conversation",
+    "Conversation": "client.conversation",
     "Destination": "values",
     "Discord": "views.discord",
     "Dispatch": "cron",
@@ -66,10 +66,10 @@ _MODULES = {
     "Limits": "values",
     "MCP": "tools.mcp",
     "Model": "models",
-    "NatsApi": "nats.api",
-    "NatsTaskClient": "nats.task_client",
-    "NatsTasks": "nats.tasks",
-    "NatsTransport": "nats.transport",
+    "NatsApi": "nats.api.channel",
+    "NatsTaskClient": "nats.tasks.client",
+    "NatsTasks": "nats.tasks.channel",
+    "NatsTransport": "nats.api.transport",
     "Principal": "values",
     "Run": "values",
     "Sandbox": "tools.sandbox",

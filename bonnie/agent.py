@@ -21,26 +21,26 @@ from bonnie.auth import Authenticator, Authorize, bearer_token
 from bonnie.errors import ConfigError
 from bonnie.journal import Journal
 from bonnie.models import resolve_model
-from bonnie.owner import Owner
+from bonnie.node import Owner
 from bonnie.protocols import ChatModel, Workspaces
 from bonnie.redaction import scrub
 from bonnie.runner.approvers import Refresher
-from bonnie.runner.core import Core
-from bonnie.runner.profile import Profile, Setup, collect_tools
+from bonnie.runner.config import Profile, Setup, collect_tools
+from bonnie.runner.runtime import Core
 from bonnie.tools.human import human_tools
 from bonnie.tools.subagent import Subagent
 from bonnie.values import APP, Destination, Input, Limits, Principal, Run, Usage
-from bonnie.views import streams
 from bonnie.views.access import Access
-from bonnie.views.http import RunViews
-from bonnie.views.metrics import metrics_route
-from bonnie.views.openapi import openapi_route
+from bonnie.views.api import streams
+from bonnie.views.api.metrics import metrics_route
+from bonnie.views.api.openapi import openapi_route
+from bonnie.views.api.runs import RunViews
+from bonnie.views.api.schedules import mount_schedules
 from bonnie.views.routing import Wiring, api_blueprint, chat_channel
-from bonnie.views.schedules import mount_schedules
 
 if TYPE_CHECKING:
     from bonnie.client import Client
-    from bonnie.conversation import Conversation
+    from bonnie.client.conversation import Conversation
 
 log = logging.getLogger("bonnie")
 
@@ -138,13 +138,13 @@ class Bonnie:
 
         Without `principal` the call is the application's own, and `authorize` does not judge it.
         """
-        from bonnie.conversation import Conversation
+        from bonnie.client.conversation import Conversation
 
         return Conversation(self._backend(principal), address=address)
 
     def attach(self, run_id: str, *, principal: Principal | None = None) -> "Conversation":
         """One exact run. It never creates one."""
-        from bonnie.conversation import Conversation
+        from bonnie.client.conversation import Conversation
 
         return Conversation(self._backend(principal), run_id=run_id)
 
@@ -179,7 +179,7 @@ class Bonnie:
         return self._wiring.api.view(admitted.run_id)
 
     def _backend(self, principal: Principal | None) -> Any:
-        from bonnie.local import LocalBackend
+        from bonnie.client.local import LocalBackend
 
         wiring = self._wiring
         return LocalBackend(

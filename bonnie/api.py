@@ -11,10 +11,14 @@ from urllib.parse import quote
 from bonnie.auth import Authorize, OwnerOnly
 from bonnie.errors import BadRequest, Conflict, Forbidden, NotFound, TooLarge, TurnFailed
 from bonnie.redaction import scrub
-from bonnie.runner import approvers, children, inbox, lifecycle, output, runs, stream
-from bonnie.runner.admission import Admitted, admit, check_policy, refuse_subagent
-from bonnie.runner.core import Core
-from bonnie.runner.transcript import Transcript
+from bonnie.runner import approvers
+from bonnie.runner.events import stream
+from bonnie.runner.runtime import Core
+from bonnie.runner.state import children, lifecycle
+from bonnie.runner.state.admission import Admitted, admit, check_policy, refuse_subagent
+from bonnie.runner.state.transcript import Transcript
+from bonnie.runner.turn import output
+from bonnie.store import inbox, runs
 from bonnie.values import (
     Answer,
     Cancellation,

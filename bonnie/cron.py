@@ -8,19 +8,19 @@ from collections.abc import Callable, Iterable
 from datetime import UTC, datetime, timedelta
 
 from bonnie import wire
-from bonnie.delivery import outbox
 from bonnie.errors import BadRequest, ConfigError, Conflict, JournalUnavailable
 from bonnie.redaction import scrub, whereabouts
-from bonnie.runner import lifecycle
-from bonnie.runner.core import Core
-from bonnie.scheduling import occurrences, progress
+from bonnie.runner.runtime import Core
+from bonnie.runner.state import lifecycle
+from bonnie.scheduling import progress
 from bonnie.scheduling.definitions import LONGEST_NAME, Dispatch, Fire, Schedule, derived_id, is_label
-from bonnie.scheduling.keeper import Keeper, Locate
-from bonnie.scheduling.occurrences import Occurrence
+from bonnie.scheduling.occurrence_runner import Keeper, Locate
 from bonnie.scheduling.progress import Report
 from bonnie.settings import setting
-from bonnie.transactions import Transaction
-from bonnie.workers import spawn
+from bonnie.store import occurrences, outbox
+from bonnie.store.occurrences import Occurrence
+from bonnie.store.transaction import Transaction
+from bonnie.threads import spawn
 
 __all__ = ["Clock", "Dispatch", "Fire", "Schedule"]
 

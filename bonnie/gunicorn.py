@@ -15,7 +15,7 @@ from types import FrameType
 from typing import Any, Protocol
 
 from bonnie.errors import ConfigError
-from bonnie.workers import spawn
+from bonnie.threads import spawn
 
 log = logging.getLogger("bonnie")
 

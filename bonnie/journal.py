@@ -17,12 +17,14 @@ from typing import Any
 from sqlite_utils import Database
 
 from bonnie.errors import ConfigError, JournalUnavailable
-from bonnie.locks import DatabasePins, WriteLock
-from bonnie.transactions import Reader, Transaction
+from bonnie.store.locks import DatabasePins, WriteLock
+from bonnie.store.transaction import Reader, Transaction
 
 log = logging.getLogger("bonnie")
 
-MIGRATIONS = {int(path.name[:3]): path for path in sorted(Path(__file__).parent.glob("migrations/*.sql"))}
+MIGRATIONS = {
+    int(path.name[:3]): path for path in sorted(Path(__file__).parent.glob("store/migrations/sqlite/*.sql"))
+}
 VERSION = max(MIGRATIONS)
 BUSY_SECONDS = 5  # how long a lock held by a foreign program is waited out
 WRITE_SECONDS = 10  # how long a writer waits for its turn

@@ -8,11 +8,10 @@ from support import ROOT, until
 
 import bonnie
 from bonnie import Approval, Bonnie, ToolContext, tool
-from bonnie.delivery import outbox
 from bonnie.platforms import base
-from bonnie.runner import runs, turned_away
+from bonnie.store import outbox, rejections, runs
+from bonnie.store.transaction import Scan
 from bonnie.testing import ScriptedModel, call, effect, last_said, pause, platforms
-from bonnie.transactions import Scan
 
 sys.path.append(str(ROOT / "examples" / "mattermost"))
 from fake_mattermost import FakeMattermost
@@ -102,7 +101,7 @@ class Bot:
         """Why events were turned away, oldest first."""
         return [
             each.reason
-            for each in reversed(self.read(turned_away.scan, Scan(before=2**62, below=2**62, limit=2**62)))
+            for each in reversed(self.read(rejections.scan, Scan(before=2**62, below=2**62, limit=2**62)))
         ]
 
     @property

@@ -5,7 +5,7 @@
 
 from bonnie import Approval, Bonnie, Limits, Schedule, Subagent, ToolContext, tool
 from bonnie.errors import ContextOverflow
-from bonnie.runner.compaction import INSTRUCTIONS
+from bonnie.runner.turn.compaction import INSTRUCTIONS
 from bonnie.testing import ScriptedModel, call, effect, pause
 
 BOSS = "token:boss"

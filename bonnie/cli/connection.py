@@ -40,7 +40,7 @@ class Connection:
     def client(self, *, retry_seconds: float = 30) -> Client:
         if not self.nats_subject:
             return Client(self.url, token=self.token, retry_seconds=retry_seconds)
-        from bonnie.nats.transport import NatsTransport
+        from bonnie.nats.api.transport import NatsTransport
 
         transport = NatsTransport(subject=self.nats_subject)
         return Client(token=self.token, transport=transport, retry_seconds=retry_seconds)

@@ -3,7 +3,7 @@
 import click
 
 from bonnie.journal import Journal
-from bonnie.runner.relay import ring_once
+from bonnie.runner.events.socket_relay import ring_once
 from bonnie.settings import journal_folder
 
 

@@ -8,7 +8,7 @@ from bonnie import wire
 from bonnie.cli.terminal import one_line
 from bonnie.operations.timeline import Call, items
 from bonnie.operations.wording import duration
-from bonnie.transactions import Record
+from bonnie.store.transaction import Record
 from bonnie.values import Json, Usage, present
 
 

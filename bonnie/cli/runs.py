@@ -16,12 +16,12 @@ from bonnie.cli.delete import delete
 from bonnie.cli.journals import journal_option
 from bonnie.cli.terminal import echo, echo_json, piped_input
 from bonnie.client import Client
-from bonnie.conversation import Conversation
+from bonnie.client.conversation import Conversation
 from bonnie.errors import Conflict, NotFound, RunNotWaiting
 from bonnie.journal import Journal
-from bonnie.runner import runs as saved_runs
-from bonnie.runner.transcript import Transcript
-from bonnie.transactions import Reader
+from bonnie.runner.state.transcript import Transcript
+from bonnie.store import runs as saved_runs
+from bonnie.store.transaction import Reader
 from bonnie.values import Json, Run, Snapshot, Suspend
 
 

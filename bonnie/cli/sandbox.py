@@ -9,9 +9,9 @@ from bonnie.cli.journals import journal_option
 from bonnie.cli.prune import age
 from bonnie.journal import Journal
 from bonnie.operations.wording import plural
-from bonnie.runner import runs
-from bonnie.tools import workspace
-from bonnie.transactions import Reader
+from bonnie.store import runs
+from bonnie.store.transaction import Reader
+from bonnie.tools.sandbox import workspace
 
 FINISHED = ("completed", "failed", "cancelled", "retired")
 

@@ -11,8 +11,8 @@ import click
 
 from bonnie.cli.connection import Connection, connection_options, exiting_on_errors, url_for
 from bonnie.cli.terminal import echo, echo_json, echo_table, one_line
+from bonnie.client.session import Link, segment
 from bonnie.errors import NotFound
-from bonnie.remote.link import Link, segment
 from bonnie.scheduling.times import Timetable
 from bonnie.values import Json, present
 
@@ -41,7 +41,7 @@ def _calling_the_server(command: Callable[..., None]) -> Callable[..., None]:
 def _link(connection: Connection) -> Link:
     transport = None
     if connection.nats_subject:
-        from bonnie.nats.transport import NatsTransport
+        from bonnie.nats.api.transport import NatsTransport
 
         transport = NatsTransport(subject=connection.nats_subject)
     return Link(connection.url, connection.token, transport, retry_seconds=0)

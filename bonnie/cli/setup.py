@@ -11,10 +11,11 @@ from bonnie import settings
 from bonnie.cli.project import load_agents
 from bonnie.cli.terminal import echo
 from bonnie.errors import ConfigError
-from bonnie.platforms import discord_interactions, web
+from bonnie.platforms import web
+from bonnie.platforms.discord import events as discord_interactions
 from bonnie.platforms.payload import Payload
-from bonnie.platforms.telegram import UPDATES
-from bonnie.runner.admission import CONTROLS
+from bonnie.platforms.telegram.api import UPDATES
+from bonnie.runner.state.admission import CONTROLS
 from bonnie.values import Json, present
 from bonnie.views.chat import Channel
 
@@ -55,7 +56,7 @@ def _endpoint(url: str, channel: Channel) -> str:
 @click.option("--socket-mode", is_flag=True, help="For Slack(socket_mode=True), which needs no URL.")
 def slack(url: str, name: str, socket_mode: bool) -> None:
     """Print the app's manifest."""
-    from bonnie.platforms.slack import SCOPES
+    from bonnie.platforms.slack.api import SCOPES
     from bonnie.views.slack import Slack
 
     channel = _channel(Slack())

@@ -7,7 +7,7 @@ from contextvars import copy_context
 from typing import TypeVar
 
 from bonnie.stopping import Stop
-from bonnie.workers import spawn
+from bonnie.threads import spawn
 
 T = TypeVar("T")
 

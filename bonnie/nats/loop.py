@@ -8,7 +8,7 @@ from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
 from bonnie.errors import Unavailable
-from bonnie.workers import Workers, spawn
+from bonnie.threads import Workers, spawn
 
 Result = TypeVar("Result")
 

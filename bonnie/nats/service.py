@@ -12,8 +12,8 @@ from bonnie.nats.connection import ConnectionSettings, Dialer, Line
 from bonnie.nats.loop import BrokerUnavailable
 from bonnie.protocols import Finding
 from bonnie.redaction import describe, whereabouts
-from bonnie.runner.core import Core
-from bonnie.workers import spawn
+from bonnie.runner.runtime import Core
+from bonnie.threads import spawn
 
 log = logging.getLogger("bonnie")
 

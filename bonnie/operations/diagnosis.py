@@ -7,15 +7,14 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from bonnie.delivery import outbox
 from bonnie.errors import BonnieError, TurnStopped
 from bonnie.journal import Journal
 from bonnie.operations import disk
 from bonnie.operations.wording import duration, plural
 from bonnie.protocols import ChatModel, Finding, Prompt
-from bonnie.runner import turned_away
-from bonnie.runner.relay import owner_answers
+from bonnie.runner.events.socket_relay import owner_answers
 from bonnie.stopping import Stop
+from bonnie.store import outbox, rejections
 from bonnie.values import Message
 
 MODEL_SECONDS = 30
@@ -46,7 +45,7 @@ def _contents(journal: Journal) -> Iterator[Finding]:
     try:
         with journal.read() as db:
             (verdict,) = db.one("PRAGMA quick_check(1)")
-            posts, refusals = outbox.backlog(db), turned_away.counted(db)
+            posts, refusals = outbox.backlog(db), rejections.counted(db)
     except BonnieError as error:
         yield Finding(
             str(error), "If the file is damaged, restore a backup; `bonnie backup --help` says how."

@@ -10,14 +10,13 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
-from bonnie.delivery import outbox
 from bonnie.errors import Conflict
 from bonnie.journal import BUSY_SECONDS, Journal
-from bonnie.runner import attachments, inbox, runs, task_ledger, turned_away
-from bonnie.runner.runs import RunRow
-from bonnie.scheduling import occurrences, progress
-from bonnie.tools.workspace import remove_workspace
-from bonnie.transactions import Reader, Transaction
+from bonnie.scheduling import progress
+from bonnie.store import attachments, inbox, nats_tasks, occurrences, outbox, rejections, runs
+from bonnie.store.runs import RunRow
+from bonnie.store.transaction import Reader, Transaction
+from bonnie.tools.sandbox.workspace import remove_workspace
 
 BATCH = 25  # conversations to a commit, so that a server's own writes never wait long
 CHECKPOINT_SECONDS = 10
@@ -156,10 +155,10 @@ def _obstacle(db: Reader, run: RunRow) -> str:
 
 def _erase(tx: Transaction, doomed: Sequence[RunRow]) -> None:
     for run in doomed:
-        for erase in (progress.erase, inbox.erase, outbox.erase, attachments.erase, task_ledger.erase):
+        for erase in (progress.erase, inbox.erase, outbox.erase, attachments.erase, nats_tasks.erase):
             erase(tx, run.id)
         runs.erase(tx, run)
-    turned_away.erase(tx, [run.address for run in doomed if run.address and not runs.at(tx, run.address)])
+    rejections.erase(tx, [run.address for run in doomed if run.address and not runs.at(tx, run.address)])
     tx.set_fact(_UNSWEPT, [*(tx.fact(_UNSWEPT) or ()), *(run.id for run in doomed)])
 
 

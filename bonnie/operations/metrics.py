@@ -10,12 +10,11 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from bonnie.delivery import outbox
 from bonnie.journal import Journal
-from bonnie.runner import inbox, runs, totals, turned_away
-from bonnie.runner.relay import owner_answers
-from bonnie.runner.totals import BOUNDS, ENDINGS, Totals
-from bonnie.transactions import Reader
+from bonnie.runner.events.socket_relay import owner_answers
+from bonnie.store import inbox, outbox, rejections, runs, totals
+from bonnie.store.totals import BOUNDS, ENDINGS, Totals
+from bonnie.store.transaction import Reader
 
 
 class JournalMetrics(Collector):
@@ -69,7 +68,7 @@ class JournalMetrics(Collector):
         yield from _depth_and_age("outbox", "undelivered posts", ["channel", "state"], posts)
 
         counts = Counter(dict.fromkeys(self._channels, 0))
-        for each in turned_away.counted(db):
+        for each in rejections.counted(db):
             counts[each.channel] += each.count
         refused = CounterMetricFamily(
             "bonnie_requests_refused", "Requests with a bad signature, token or right.", labels=["channel"]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from bonnie.transactions import Reader
+from bonnie.store.transaction import Reader
 from bonnie.values import Json, Principal
 
 _RECORDS_AHEAD = 50

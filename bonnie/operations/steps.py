@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from bonnie import wire
-from bonnie.delivery import outbox
-from bonnie.delivery.outbox import Post
 from bonnie.operations.wording import duration, excerpt, plural
-from bonnie.runner import inbox
-from bonnie.runner.inbox import InputRow
-from bonnie.runner.runs import RunRow
-from bonnie.runner.turned_away import TurnedAway
-from bonnie.transactions import Reader, Record
+from bonnie.store import inbox, outbox
+from bonnie.store.inbox import InputRow
+from bonnie.store.outbox import Post
+from bonnie.store.rejections import TurnedAway
+from bonnie.store.runs import RunRow
+from bonnie.store.transaction import Reader, Record
 from bonnie.values import Json, Principal, Usage, present
 
 # Where a message stops short of its answer, the most telling first.

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from bonnie.transactions import Reader, Record
+from bonnie.store.transaction import Reader, Record
 from bonnie.values import Json, Principal, Usage
 
 _NOTED_STATES = ("failed", "cancelled", "interrupted", "retired")

@@ -6,14 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
-from bonnie.delivery import outbox
 from bonnie.errors import Conflict, NotFound
 from bonnie.journal import Journal
 from bonnie.operations import steps
 from bonnie.operations.steps import Entry
-from bonnie.runner import inbox, runs, turned_away
-from bonnie.runner.relay import owner_answers
-from bonnie.transactions import Reader, Scan
+from bonnie.runner.events.socket_relay import owner_answers
+from bonnie.store import inbox, outbox, rejections, runs
+from bonnie.store.transaction import Reader, Scan
 from bonnie.values import Run
 
 BATCH = 100
@@ -95,7 +94,7 @@ class Trace:
         if self._wanted.run_id or self._wanted.address:
             return []
         with self._journal.read() as db:
-            rows = [row for row in turned_away.counted(db) if self._wanted.channel in ("", row.channel)]
+            rows = [row for row in rejections.counted(db) if self._wanted.channel in ("", row.channel)]
         return [_Found(row.time, row, stand_in(row.channel)) for row in rows if row.time < before]
 
 
@@ -108,12 +107,12 @@ def _posts(db: Reader, scan: Scan) -> list[_Found]:
 
 
 def _turned_away(db: Reader, scan: Scan) -> list[_Found]:
-    rows = turned_away.scan(db, scan)
+    rows = rejections.scan(db, scan)
     return [_Found(row.time, row, stand_in(row.channel, row.address, row.sender)) for row in rows]
 
 
 def _explained(db: Reader, row: Any, is_owned: bool) -> Entry | None:
-    if isinstance(row, turned_away.TurnedAway):
+    if isinstance(row, rejections.TurnedAway):
         return steps.of_turned_away(row)
     if isinstance(row, outbox.Post):
         is_a_step = row.turn_id and inbox.any_ended_by(db, row.run_id, row.turn_id)

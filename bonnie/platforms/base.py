@@ -6,10 +6,10 @@ from time import sleep, time
 from typing import Any, NamedTuple
 
 from bonnie.platforms import markup
-from bonnie.platforms.faults import CannotTell, PlatformError, Refused
+from bonnie.platforms.errors import CannotTell, PlatformError, Refused
 from bonnie.protocols import Fetched, Finding
 from bonnie.stopping import Stop
-from bonnie.transactions import Transaction
+from bonnie.store.transaction import Transaction
 from bonnie.values import Destination, Json, Principal
 
 REPEAT_MARK = "(possible repeat)"

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import urljoin, urlsplit
 
 from bonnie.platforms import web
-from bonnie.platforms.faults import PlatformError, Refused, TryLater
+from bonnie.platforms.errors import PlatformError, Refused, TryLater
 from bonnie.protocols import Fetched
 from bonnie.stopping import Stop
 from bonnie.values import File, Json

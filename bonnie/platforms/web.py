@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from bonnie.errors import ConfigError
-from bonnie.platforms.faults import PlatformError, Refused, TryLater
+from bonnie.platforms.errors import PlatformError, Refused, TryLater
 from bonnie.platforms.payload import Payload
 
 if TYPE_CHECKING:

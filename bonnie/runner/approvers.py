@@ -6,13 +6,14 @@ A question saves its approvers when it is asked, and may wait through many deplo
 import logging
 
 from bonnie.redaction import whereabouts
-from bonnie.runner import questions, runs
-from bonnie.runner.core import Core
-from bonnie.runner.runs import RunRow
-from bonnie.runner.transcript import Transcript
+from bonnie.runner.runtime import Core
+from bonnie.runner.state import questions
+from bonnie.runner.state.transcript import Transcript
 from bonnie.stopping import Stop
-from bonnie.transactions import Reader
-from bonnie.workers import spawn
+from bonnie.store import runs
+from bonnie.store.runs import RunRow
+from bonnie.store.transaction import Reader
+from bonnie.threads import spawn
 
 log = logging.getLogger("bonnie")
 

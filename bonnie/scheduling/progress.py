@@ -3,12 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from bonnie.delivery import outbox
-from bonnie.runner import inbox, lifecycle, runs
-from bonnie.runner.runs import RunRow
-from bonnie.scheduling import occurrences
-from bonnie.scheduling.occurrences import Occurrence, Work
-from bonnie.transactions import Reader, Record, Transaction
+from bonnie.runner.state import lifecycle
+from bonnie.store import inbox, occurrences, outbox, runs
+from bonnie.store.occurrences import Occurrence, Work
+from bonnie.store.runs import RunRow
+from bonnie.store.transaction import Reader, Record, Transaction
 from bonnie.values import Run, Usage
 
 _ENDINGS = ("completed", "failed", "cancelled")

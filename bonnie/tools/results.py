@@ -14,10 +14,10 @@ from pydantic_core import to_json, to_jsonable_python
 from bonnie.errors import ToolError, TurnStopped
 from bonnie.redaction import describe, scrub, well_formed, whereabouts
 from bonnie.stopping import Stop
+from bonnie.threads import ending_forks
 from bonnie.tools.lazy import Unfinished, finish
 from bonnie.tools.tool import Tool, ToolContext, ToolOutput
 from bonnie.values import File, Json
-from bonnie.workers import ending_forks
 
 log = logging.getLogger("bonnie")
 

@@ -14,9 +14,9 @@ import pydantic
 
 from bonnie.errors import ConfigError, ToolError
 from bonnie.settings import read_text
-from bonnie.tools import reading
-from bonnie.tools.confined import Root
 from bonnie.tools.function import from_function
+from bonnie.tools.sandbox import reading
+from bonnie.tools.sandbox.paths import Root
 from bonnie.tools.tool import Tool, ToolContext, ToolOutput
 
 LONGEST_NAME = 64

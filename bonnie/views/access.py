@@ -10,7 +10,7 @@ from bonnie.api import Caller
 from bonnie.auth import BRIDGE_KEY, Authenticator, is_direct_local
 from bonnie.errors import Unauthenticated
 from bonnie.values import ANONYMOUS, Principal
-from bonnie.views.streams import hang_up_check
+from bonnie.views.api.streams import hang_up_check
 
 DEV_VARIABLE = "BONNIE_DEV_ROOT"  # set by `bonnie dev`
 

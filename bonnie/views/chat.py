@@ -11,21 +11,22 @@ from typing import Any, TypeVar
 from flask import Blueprint, Request, Response, request
 
 from bonnie import settings
-from bonnie.delivery import outbox
-from bonnie.delivery.sender import Sender
+from bonnie.delivery import Sender
 from bonnie.errors import BadRequest, BonnieError, ConfigError, Overloaded, Unauthenticated
 from bonnie.platforms import web
+from bonnie.platforms.background import Errands, Loop
 from bonnie.platforms.base import Heard, Ignored, Part, Platform, Press
-from bonnie.platforms.errands import Errands, Loop
-from bonnie.platforms.faults import Refused, TryLater
+from bonnie.platforms.errors import Refused, TryLater
 from bonnie.platforms.payload import Payload
 from bonnie.redaction import whereabouts
-from bonnie.runner import approvers, lifecycle, turned_away
-from bonnie.runner.activity import Activity
-from bonnie.runner.admission import Admitted
-from bonnie.runner.chat import Door, QuestionInFlight
+from bonnie.runner import approvers
+from bonnie.runner.state import lifecycle
+from bonnie.runner.state.admission import Admitted
+from bonnie.runner.state.chat import Door, QuestionInFlight
+from bonnie.runner.typing_indicator import Activity
 from bonnie.stopping import Stop
-from bonnie.transactions import Transaction
+from bonnie.store import outbox, rejections
+from bonnie.store.transaction import Transaction
 from bonnie.values import Destination, Json, Principal, present
 from bonnie.views.routing import Wiring, error_response, json_response, read_raw
 
@@ -247,7 +248,7 @@ class Channel(Platform):
     def _note(self, outcome: Any, reason: str, target: str, sender: str) -> None:
         address, name = target and f"{self.name}/{target}", sender and f"{self.name}:{sender}"
         with self.core.journal.transaction(urgent=True) as tx:
-            turned_away.note(tx, self.name, outcome, reason, address=address, sender=name)
+            rejections.note(tx, self.name, outcome, reason, address=address, sender=name)
 
     def _view(self, handler: Handler) -> Callable[[], Response]:
         def webhook() -> Response:

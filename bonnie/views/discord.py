@@ -8,14 +8,15 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from flask import Request
 
-from bonnie.delivery import outbox, wording
 from bonnie.errors import ConfigError, Unauthenticated, Unavailable
-from bonnie.platforms import discord_interactions as interactions
-from bonnie.platforms.discord import NO_PINGS, DiscordPlatform
-from bonnie.platforms.faults import PlatformError
+from bonnie.platforms import wording
+from bonnie.platforms.discord import events as interactions
+from bonnie.platforms.discord.api import NO_PINGS, DiscordPlatform
+from bonnie.platforms.errors import PlatformError
 from bonnie.platforms.payload import Payload
 from bonnie.protocols import Finding
-from bonnie.transactions import Transaction
+from bonnie.store import outbox
+from bonnie.store.transaction import Transaction
 from bonnie.values import Json
 from bonnie.views.chat import Allow, Channel
 from bonnie.views.routing import Wiring

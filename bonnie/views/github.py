@@ -12,12 +12,12 @@ from flask import Request
 
 from bonnie import settings
 from bonnie.errors import ConfigError, Unavailable
-from bonnie.platforms import github_events
 from bonnie.platforms.base import Heard, Ignored
-from bonnie.platforms.faults import PlatformError
-from bonnie.platforms.github import GitHubPlatform
-from bonnie.platforms.github_app import App
-from bonnie.platforms.github_redelivery import redeliver
+from bonnie.platforms.errors import PlatformError
+from bonnie.platforms.github import events as github_events
+from bonnie.platforms.github.api import GitHubPlatform
+from bonnie.platforms.github.app import App
+from bonnie.platforms.github.redelivery import redeliver
 from bonnie.platforms.payload import Payload
 from bonnie.protocols import Finding
 from bonnie.values import Json, Principal

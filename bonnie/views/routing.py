@@ -26,11 +26,11 @@ from bonnie.errors import (
     Unavailable,
 )
 from bonnie.redaction import whereabouts
-from bonnie.runner.core import Core
-from bonnie.runner.turned_away import API_REFUSALS
+from bonnie.runner.runtime import Core
+from bonnie.store.rejections import API_REFUSALS
 from bonnie.values import ANONYMOUS, Destination
 from bonnie.views.access import Access
-from bonnie.views.streams import paced
+from bonnie.views.api.streams import paced
 
 log = logging.getLogger("bonnie")
 

@@ -13,14 +13,14 @@ from slack_sdk.signature import SignatureVerifier
 
 from bonnie import settings
 from bonnie.errors import BadRequest, ConfigError, Unauthenticated
-from bonnie.platforms import slack_events
 from bonnie.platforms.base import Heard, Ignored
-from bonnie.platforms.faults import PlatformError
+from bonnie.platforms.errors import PlatformError
 from bonnie.platforms.payload import Payload
-from bonnie.platforms.slack import CLOCK_SKEW, SlackPlatform
+from bonnie.platforms.slack import events as slack_events
+from bonnie.platforms.slack.api import CLOCK_SKEW, SlackPlatform
 from bonnie.protocols import Finding
-from bonnie.runner import runs
 from bonnie.stopping import Stop
+from bonnie.store import runs
 from bonnie.values import Destination, Json
 from bonnie.views.chat import Allow, Channel, Handler
 from bonnie.views.routing import Wiring
@@ -140,7 +140,7 @@ class Slack(Channel, SlackPlatform):
         return self.method("apps.connections.open", params={"token": self._app_token})["url"].text
 
     def _listen(self, stop: Stop) -> None:
-        from bonnie.platforms.slack_socket import listen
+        from bonnie.platforms.slack.socket_mode import listen
 
         listen(self._socket_url(), self._on_envelope, stop)
 

@@ -12,11 +12,12 @@ from flask import Request
 
 from bonnie import settings
 from bonnie.errors import BonnieError, ConfigError, Unavailable
-from bonnie.platforms import telegram_albums, telegram_updates
 from bonnie.platforms.base import Heard, Ignored
-from bonnie.platforms.faults import PlatformError
+from bonnie.platforms.errors import PlatformError
 from bonnie.platforms.payload import Payload
-from bonnie.platforms.telegram import UPDATES, TelegramPlatform
+from bonnie.platforms.telegram import albums as telegram_albums
+from bonnie.platforms.telegram import events as telegram_updates
+from bonnie.platforms.telegram.api import UPDATES, TelegramPlatform
 from bonnie.protocols import Finding
 from bonnie.stopping import Stop
 from bonnie.values import Destination, Json, present

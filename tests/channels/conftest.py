@@ -2,15 +2,15 @@ import pytest
 from chat_support import NAMES, Bot, channel_of, echo, fake_of, load_key_unchecked
 from cryptography.hazmat.primitives import serialization
 
-from bonnie.delivery import sender
+from bonnie import delivery
 from bonnie.platforms import base
 from bonnie.testing import ScriptedModel
 
 
 @pytest.fixture(autouse=True)
 def short_waits(monkeypatch):
-    monkeypatch.setattr(sender, "FIRST_PAUSE", 0.02)
-    monkeypatch.setattr(sender, "LONGEST_PAUSE", 0.2)
+    monkeypatch.setattr(delivery, "FIRST_PAUSE", 0.02)
+    monkeypatch.setattr(delivery, "LONGEST_PAUSE", 0.2)
     monkeypatch.setattr(base, "LANDING_SECONDS", 0)
     monkeypatch.setattr(serialization, "load_pem_private_key", load_key_unchecked)
 

@@ -11,7 +11,7 @@ from support import until
 
 from bonnie import ConfigError, Destination, Limits
 from bonnie.errors import BadRequest, ModelError
-from bonnie.runner import turned_away
+from bonnie.store import rejections
 
 POSTING = ("bot_token", "token", "private_key")
 VERIFYING = ("signing_secret", "public_key", "secret", "webhook_secret", "webhook_token")
@@ -58,7 +58,7 @@ def test_a_bad_signature_is_401_and_is_counted(fake, start, header):
     forged = replace(message, headers={name: value for name, value in headers.items() if value is not None})
     forged.body = forged.body.replace(b"mattermost-webhook-token", b"guess")
     assert fake.deliver(forged).status == 401
-    [counted] = bot.read(turned_away.counted)
+    [counted] = bot.read(rejections.counted)
     assert (bot.runs, counted.channel) == ([], fake.name)
     assert f"Check {fake.name.upper()}_" in counted.reason
 
@@ -75,7 +75,7 @@ def test_a_changed_body_is_401(fake, start):
 def test_a_stale_signature_is_401(fake, start, at):
     bot = start(fake)
     assert fake.deliver(fake.webhook(fake.message("hello").body, at=at)).status == 401
-    assert "clock" in bot.read(turned_away.counted)[0].reason
+    assert "clock" in bot.read(rejections.counted)[0].reason
 
 
 def test_an_oversized_body_is_413(fake, start):

@@ -9,9 +9,9 @@ import pytest
 from chat_support import REPEAT
 from support import until
 
-from bonnie import Destination
-from bonnie.delivery import outbox, sender
+from bonnie import Destination, delivery
 from bonnie.platforms import base
+from bonnie.store import outbox
 
 CAN_TELL = ("slack", "discord", "github")
 PINGS = (
@@ -113,7 +113,7 @@ def test_a_slow_post_that_a_reload_cuts_off_is_not_sent_again(fake, start, monke
     def sends():
         return [call for call in fake.calls if "re: hello" in str(call.data)]
 
-    monkeypatch.setattr(sender, "STOP_SECONDS", 0)
+    monkeypatch.setattr(delivery, "STOP_SECONDS", 0)
     monkeypatch.setattr(base, "LANDING_SECONDS", 0.02)
     monkeypatch.setattr(base, "SLOWEST_LANDING", 30_000)
     bot = start(fake)
@@ -185,7 +185,7 @@ def test_an_empty_reply_is_still_a_reply(fake, start):
 def test_a_platform_that_never_answers_costs_bounded_threads_and_holds_up_no_other(
     make_fake, start, monkeypatch
 ):
-    monkeypatch.setattr(sender, "MOST_THREADS", 32)
+    monkeypatch.setattr(delivery, "MOST_THREADS", 32)
     silent, lively = make_fake("slack"), make_fake("telegram")
     bot = start([silent, lively])
     silent.fail("hang", times=math.inf)
@@ -193,14 +193,14 @@ def test_a_platform_that_never_answers_costs_bounded_threads_and_holds_up_no_oth
         silent.say(f"w{number}")
     until(lambda: len(bot.outbox) == 60 and sum(bool(post.unsure) for post in bot.outbox) >= 32)
     assert lively.wait_for(1, lively.say("hello").target)[0].text == "re: hello"
-    assert sum(call.path.endswith("postMessage") for call in silent.calls) <= 32 + sender.THREADS["retry"]
+    assert sum(call.path.endswith("postMessage") for call in silent.calls) <= 32 + delivery.THREADS["retry"]
     silent.recover()
     bot.settle()
     assert sorted(words(silent)) == list(range(60))
 
 
 def test_hung_conversations_hold_up_no_other_on_their_channel(make_fake, start, monkeypatch):
-    monkeypatch.setitem(sender.THREADS, "new", 2)
+    monkeypatch.setitem(delivery.THREADS, "new", 2)
     monkeypatch.setattr("bonnie.platforms.web.READ_SECONDS", 600)
     start(slack := make_fake("slack"))
     slack.fail("hang", times=4)

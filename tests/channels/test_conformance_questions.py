@@ -8,7 +8,8 @@ from chat_support import WITH_BUTTONS, echo, refund_tool
 from support import until
 
 from bonnie import Destination, Principal
-from bonnie.delivery import courier, outbox
+from bonnie.platforms import courier
+from bonnie.store import outbox
 from bonnie.testing import call
 from bonnie.views import chat
 

@@ -7,8 +7,8 @@ import pytest
 from chat_support import WITH_BUTTONS, echo, refund_tool
 from support import until
 
-from bonnie import transactions
 from bonnie.errors import ModelError
+from bonnie.store import transaction as transactions
 from bonnie.testing import call
 
 

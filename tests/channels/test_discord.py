@@ -5,7 +5,7 @@ from chat_support import REPEAT, echo, refund_tool
 from support import until
 
 from bonnie import ConfigError, Destination, ToolContext
-from bonnie.platforms import discord as platform
+from bonnie.platforms.discord import api as platform
 from bonnie.testing import call
 
 

@@ -9,10 +9,9 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from bonnie.delivery import courier
-from bonnie.delivery.outbox import Post
-from bonnie.platforms import markup
+from bonnie.platforms import courier, markup
 from bonnie.platforms.splitting import split
+from bonnie.store.outbox import Post
 from bonnie.testing.platforms.github import mentions
 from bonnie.testing.platforms.telegram import is_well_formed
 from bonnie.values import Destination

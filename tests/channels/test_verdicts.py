@@ -6,7 +6,7 @@ from support import until
 
 from bonnie import Destination
 from bonnie.platforms.quotes import quote
-from bonnie.runner import typed_answers
+from bonnie.runner.state import typed_answers
 from bonnie.testing import call
 
 FORWARDED = {"forward_origin": {"type": "user", "date": 1, "sender_user": {"id": 5, "first_name": "Dana"}}}

@@ -3,7 +3,7 @@ import pytest
 from support import ROOT
 
 from bonnie.cli import main
-from bonnie.cli.dialogue import CONTROLS
+from bonnie.cli.chat.dialogue import CONTROLS
 from bonnie.cli.runs import runs
 
 PAGE = (ROOT / "docs" / "cli.md").read_text()

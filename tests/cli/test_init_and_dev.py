@@ -10,7 +10,7 @@ import requests
 from client_support import READY, bonnie
 from support import BIN, Api, until
 
-from bonnie.cli.reloader import is_source
+from bonnie.cli.dev.reloader import is_source
 
 
 def contents():

@@ -12,8 +12,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from rich.console import Console
 
+from bonnie.cli.chat.markdown import SafeMarkdown, finished_part
 from bonnie.cli.connection import url_for
-from bonnie.cli.markdown import SafeMarkdown, finished_part
 from bonnie.cli.options import seconds
 from bonnie.cli.serve import bind_for
 from bonnie.cli.terminal import echo_json, one_line, printable

@@ -11,7 +11,7 @@ from support import until
 
 from bonnie import Principal, Subagent, owner_only
 from bonnie.errors import Forbidden
-from bonnie.runner.pool import Pool
+from bonnie.runner.executor import Pool
 from bonnie.testing import ScriptedModel, call
 
 OTHER_PROCESS = """

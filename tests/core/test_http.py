@@ -9,7 +9,7 @@ from support import events_until, until
 from bonnie import Limits, bearer_token
 from bonnie.errors import ModelError
 from bonnie.testing import call, last_said
-from bonnie.views import streams
+from bonnie.views.api import streams
 
 
 def echo(prompt):

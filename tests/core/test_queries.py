@@ -7,9 +7,9 @@ from contextlib import closing
 import pytest
 
 from bonnie.journal import MIGRATIONS, Journal
-from bonnie.runner import inbox, lifecycle, runs, task_ledger
-from bonnie.runner.admission import admit
-from bonnie.scheduling import occurrences
+from bonnie.runner.state import lifecycle
+from bonnie.runner.state.admission import admit
+from bonnie.store import inbox, nats_tasks, occurrences, runs
 from bonnie.values import Input, Limits
 
 
@@ -52,7 +52,7 @@ def test_a_turn_costs_no_more_behind_a_long_queue(tmp_path):
         inbox.backlog,
         lambda db: inbox.require_room(db, 5),
         lambda db: inbox.unfinished(db, "r"),
-        lambda db: task_ledger.unpublished(db, 5),
+        lambda db: nats_tasks.unpublished(db, 5),
         occurrences.unfinished,
     ],
 )
@@ -61,7 +61,7 @@ def test_what_looks_for_open_work_does_not_read_finished_work(tmp_path, query):
         empty = instructions(tx, lambda: query(tx))
         for number in map(str, range(200)):
             inbox.set_state(tx, inbox.InputRow(number, "r", "http", "message", "", "", 0, None, {}), "done")
-            task_ledger.add_attempt(tx, task_ledger.Attempt("t", "a", number, "g"), 1, has_events=False)
+            nats_tasks.add_attempt(tx, nats_tasks.Attempt("t", "a", number, "g"), 1, has_events=False)
             tx.execute(
                 "INSERT INTO occurrences VALUES (NULL,?,'s','cron','','','completed',1,'','[]')", [number]
             )

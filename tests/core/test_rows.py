@@ -6,8 +6,9 @@ from contextlib import suppress
 import pytest
 
 from bonnie.journal import Journal
-from bonnie.runner import inbox, lifecycle, runs
-from bonnie.transactions import dumps, loads
+from bonnie.runner.state import lifecycle
+from bonnie.store import inbox, runs
+from bonnie.store.transaction import dumps, loads
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import pytest
 from chat_support import Bot, channel_of, fake_of
 from support import until
 
-from bonnie import workers
+from bonnie import threads as workers
 from bonnie.testing import ScriptedModel
 
 

@@ -12,7 +12,7 @@ from support import until
 from bonnie import Limits, ToolContext, ToolError, tool
 from bonnie.errors import ContextOverflow
 from bonnie.journal import Journal
-from bonnie.runner import compaction
+from bonnie.runner.turn import compaction
 from bonnie.testing import ScriptedModel, call, last_said
 from bonnie.values import ToolCall
 

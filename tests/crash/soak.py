@@ -28,8 +28,12 @@ sys.path.insert(0, str(HERE.parent))
 from crash_support import BOSS  # noqa: E402
 from support import Gunicorn, until  # noqa: E402
 
-from bonnie.runner import children, inbox, runs  # noqa: E402
-from bonnie.runner.transcript import open_calls  # noqa: E402
+from bonnie.runner.state import children  # noqa: E402
+from bonnie.runner.state.transcript import open_calls  # noqa: E402
+from bonnie.store import (
+    inbox,  # noqa: E402
+    runs,  # noqa: E402
+)
 from bonnie.testing import FakeSlack  # noqa: E402
 from bonnie.testing.crash import checks  # noqa: E402
 from bonnie.testing.crash.sightings import Sightings  # noqa: E402

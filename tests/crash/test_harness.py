@@ -14,7 +14,9 @@ import pytest
 from support import ROOT
 
 from bonnie import Bonnie, ConfigError, tool
-from bonnie.runner import calls, inbox, recovery, runs
+from bonnie.runner.state import recovery
+from bonnie.runner.turn import calls
+from bonnie.store import inbox, runs
 from bonnie.testing import BrokenPromise, ScriptedModel, effect, sweep
 
 

@@ -8,10 +8,9 @@ import pytest
 from crash_support import BOSS, make_scheduled_agent
 
 from bonnie import Slack, allow_anonymous
-from bonnie.delivery import outbox
 from bonnie.journal import VERSION
-from bonnie.runner import inbox
-from bonnie.runner.runs import STATES
+from bonnie.store import inbox, outbox
+from bonnie.store.runs import STATES
 from bonnie.testing import FakeSlack
 
 FOLDER = Path(__file__).parent / "journals"

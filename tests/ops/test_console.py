@@ -12,7 +12,7 @@ from ops_support import TOKEN, Console, by_name, refund_tool, traced
 from support import Api, until
 
 from bonnie import Schedule, Subagent, bearer_token, owner_only
-from bonnie.runner import runs
+from bonnie.store import runs
 from bonnie.testing import call, last_said
 from bonnie.views.console import pages, rendering, sessions
 
@@ -123,7 +123,7 @@ def test_runs_are_filtered_searched_and_paged(guarded, monkeypatch):
 @pytest.mark.parametrize("nearest", [0, 1, 2, 500])
 def test_search_finds_earlier_messages_however_far_back_their_runs_are(guarded, monkeypatch, nearest):
     monkeypatch.setattr(pages, "PAGE", 2)
-    monkeypatch.setattr("bonnie.runner.runs.NEAREST_RUNS", nearest)
+    monkeypatch.setattr("bonnie.store.runs.NEAREST_RUNS", nearest)
     console = Console(guarded.url, TOKEN)
     made = [guarded.say("hello", address=str(number))["run_id"] for number in range(4)]
     for number in (0, 1, 3):

@@ -6,7 +6,7 @@ import pytest
 from rich.console import Console
 from support import ROOT
 
-from bonnie.cli.markdown import SafeMarkdown, finished_part
+from bonnie.cli.chat.markdown import SafeMarkdown, finished_part
 from bonnie.markdown import BoundedMarkdown, TooComplex
 from bonnie.platforms import markup
 from bonnie.views.console import rendering

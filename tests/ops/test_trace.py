@@ -13,7 +13,7 @@ from bonnie import Subagent
 from bonnie.errors import ModelError
 from bonnie.journal import Journal
 from bonnie.operations import trace
-from bonnie.runner import turned_away
+from bonnie.store import rejections
 from bonnie.testing import ScriptedModel, call, last_said
 
 
@@ -190,12 +190,12 @@ def test_filters_and_the_limit(slack_bot, slack):
 
 
 def test_pages_miss_nothing_and_old_rows_go(tmp_path, monkeypatch):
-    monkeypatch.setattr(turned_away, "KEPT", 250)
+    monkeypatch.setattr(rejections, "KEPT", 250)
     journal = Journal(tmp_path / "journal")
     for instant in range(100):
         with journal.transaction() as tx:
             for each in range(3):
-                turned_away.note(tx, "slack", "ignored", str(3 * instant + each))
+                rejections.note(tx, "slack", "ignored", str(3 * instant + each))
     reasons, before = [], math.inf
     while before:
         entries, before = trace.Trace(journal, trace.Filter()).page(40, before=before)

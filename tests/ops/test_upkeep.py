@@ -20,7 +20,7 @@ from bonnie.cli.prune import age
 from bonnie.errors import BonnieError
 from bonnie.journal import Journal
 from bonnie.operations import erasure
-from bonnie.runner import runs
+from bonnie.store import runs
 from bonnie.testing import call, last_said
 
 

@@ -13,8 +13,8 @@ from support import until
 from bonnie import Dispatch, NatsApi, Principal, Schedule, allow_anonymous, owner_only
 from bonnie.cli import main
 from bonnie.errors import BadRequest
-from bonnie.scheduling.shapes import TriggerBody
 from bonnie.testing import call, last_said
+from bonnie.views.api.schedule_shapes import TriggerBody
 
 DIGEST = Schedule("digest", "30 7 * * 1", prompt="Report.")
 AUDIT = Schedule(

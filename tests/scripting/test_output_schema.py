@@ -9,7 +9,7 @@ from support import until
 
 from bonnie import Limits
 from bonnie.errors import BadRequest
-from bonnie.runner import output, schema_check
+from bonnie.runner.turn import output, schema_check
 from bonnie.testing import call
 
 TICKET = {

@@ -9,14 +9,13 @@ from pathlib import Path
 
 from sqlite_utils import Database
 
-from bonnie.delivery import outbox
 from bonnie.errors import ModelError
-from bonnie.runner import inbox, runs
-from bonnie.runner.runs import RunRow
-from bonnie.runner.transcript import Transcript
+from bonnie.runner.state.transcript import Transcript
+from bonnie.store import inbox, outbox, runs
+from bonnie.store.runs import RunRow
+from bonnie.store.transaction import Reader, Record
 from bonnie.testing.crash.sightings import Effect, Execution, Sightings
 from bonnie.testing.model import check_history
-from bonnie.transactions import Reader, Record
 from bonnie.values import Principal
 
 CallId = tuple[str, str]  # with its run's

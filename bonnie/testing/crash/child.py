@@ -16,12 +16,12 @@ from werkzeug.serving import WSGIRequestHandler, make_server
 from bonnie.agent import Bonnie
 from bonnie.api import Caller
 from bonnie.journal import Journal
-from bonnie.runner.calls import Execution
-from bonnie.runner.moves import Moves
+from bonnie.runner.turn.calls import Execution
+from bonnie.runner.turn.moves import Moves
 from bonnie.testing import probes
 from bonnie.testing.crash.process import CALLER_HEADER, Order
+from bonnie.threads import spawn
 from bonnie.values import ANONYMOUS, Principal
-from bonnie.workers import spawn
 
 
 class Watcher:

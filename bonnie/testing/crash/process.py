@@ -19,8 +19,8 @@ from typing import Any
 
 from bonnie.errors import ConfigError
 from bonnie.testing.crash.sightings import Sightings
+from bonnie.threads import spawn
 from bonnie.values import Json
-from bonnie.workers import spawn
 
 CALLER_HEADER = "Bonnie-Scenario"
 MOST_LIVES = 50

@@ -10,13 +10,13 @@ from urllib.parse import quote
 import requests
 
 from bonnie.errors import ConfigError
-from bonnie.runner import inbox, runs
-from bonnie.runner.runs import RunRow
-from bonnie.runner.transcript import open_calls
+from bonnie.runner.state.transcript import open_calls
+from bonnie.store import inbox, runs
+from bonnie.store.runs import RunRow
+from bonnie.store.transaction import Reader
 from bonnie.testing.crash import checks
 from bonnie.testing.crash.process import CALLER_HEADER, Order, Process, order_for
 from bonnie.testing.crash.sightings import Execution
-from bonnie.transactions import Reader
 from bonnie.values import Run, present
 
 Value = TypeVar("Value")

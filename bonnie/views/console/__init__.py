@@ -11,7 +11,7 @@ from werkzeug.wrappers import Response as BaseResponse
 
 from bonnie.api import Caller
 from bonnie.errors import NotFound, Unauthenticated
-from bonnie.runner.turned_away import API_REFUSALS
+from bonnie.store.rejections import API_REFUSALS
 from bonnie.views.console import forms
 from bonnie.views.console.actions import Actions
 from bonnie.views.console.pages import Pages

@@ -10,20 +10,20 @@ from flask import Response, request
 
 from bonnie import wire
 from bonnie.api import Caller
-from bonnie.delivery import outbox
 from bonnie.errors import BadRequest
 from bonnie.operations import steps, timeline
 from bonnie.operations.settled import Settled, settled
 from bonnie.operations.trace import Filter, Trace
 from bonnie.operations.wording import excerpt
-from bonnie.runner import inbox, questions, runs
-from bonnie.runner.relay import owner_answers
-from bonnie.runner.runs import RunRow
-from bonnie.transactions import Reader
+from bonnie.runner.events.socket_relay import owner_answers
+from bonnie.runner.state import questions
+from bonnie.store import inbox, outbox, runs
+from bonnie.store.runs import RunRow
+from bonnie.store.transaction import Reader
 from bonnie.values import Event, Json, Run, Suspend
+from bonnie.views.api.streams import streamed
 from bonnie.views.console.rendering import Page
 from bonnie.views.routing import Wiring, query_number
-from bonnie.views.streams import streamed
 
 PAGE = 40
 RECORDS = 400  # of a transcript, at a time

@@ -1,0 +1,121 @@
+"""`bonnie chat` at a terminal: the prompt, and following each turn."""
+
+import sys
+import termios
+from contextlib import closing
+
+from prompt_toolkit import PromptSession
+from prompt_toolkit.completion import WordCompleter
+from prompt_toolkit.history import InMemoryHistory
+from prompt_toolkit.input.typeahead import clear_typeahead
+from prompt_toolkit.key_binding import KeyBindings
+from prompt_toolkit.patch_stdout import patch_stdout
+
+from bonnie.cli.chat.dialogue import CONTROLS, EXITS, Dialogue
+from bonnie.cli.chat.screen import Screen
+from bonnie.cli.connection import explain
+from bonnie.cli.terminal import printable
+from bonnie.client.conversation import BUSY_STATES, Conversation
+from bonnie.errors import BonnieError
+from bonnie.values import Run
+
+_WORKING_STATES = ("pending", *BUSY_STATES)
+
+
+class InteractiveChat:
+    def __init__(self, dialogue: Dialogue, name: str) -> None:
+        self._dialogue = dialogue
+        self._screen = Screen()
+        messages = dialogue.catch_up()
+        self._screen.note(f"Chatting with {name or 'the agent'}. /help lists the controls; Ctrl-D leaves.\n")
+        self._screen.history(messages)
+        keys = KeyBindings()
+        keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
+        self._prompt: PromptSession[str] = PromptSession(
+            # From the run itself, so that no file of messages is kept outside the journal.
+            history=InMemoryHistory([printable(each.text) for each in messages if each.role == "user"]),
+            completer=WordCompleter([*CONTROLS, "/quit"], sentence=True),
+            complete_while_typing=False,
+            reserve_space_for_menu=0,
+            key_bindings=keys,
+        )
+
+    def loop(self) -> None:
+        line = ""
+        shown = None
+        while line.strip().lower() not in EXITS:
+            self._handle(line)
+            if (question := self._dialogue.question) and question != shown:
+                self._drop_early_keys()
+                self._screen.question(question)
+                shown = question
+            line = self._read()
+
+    def _drop_early_keys(self) -> None:
+        """A "yes" typed during the turn must not approve a call that nobody has seen."""
+        clear_typeahead(self._prompt.app.input)
+        termios.tcflush(sys.stdin, termios.TCIFLUSH)
+
+    def _read(self) -> str:
+        question = self._dialogue.question
+        label = (
+            "approve? [y/n] "
+            if question and question.kind == "approval"
+            else "answer> "
+            if question
+            else "> "
+        )
+        while True:
+            try:
+                with patch_stdout():
+                    if (line := self._prompt.prompt([("bold", label)])).strip():
+                        return line
+            except EOFError:
+                return EXITS[0]
+            except KeyboardInterrupt:
+                if not self._prompt.default_buffer.text:
+                    withdraw = " /cancel withdraws the question." if question else ""
+                    self._screen.note(f"Ctrl-D leaves.{withdraw}")
+
+    def _handle(self, line: str) -> None:
+        """With no line, joins a turn that was under way when the chat opened."""
+        try:
+            if not line:
+                if (run := self._dialogue.run) and run.state in BUSY_STATES:
+                    self._follow(run)
+            elif isinstance(result := self._dialogue.take(line, wait=False), str):
+                self._screen.note(f"{result}\n")
+            else:
+                self._follow(result)
+        except BonnieError as error:
+            self._screen.error(f"{explain(error)}\n")
+        except KeyboardInterrupt:
+            self._screen.note("Stopped waiting. The agent may still be at work; /cancel stops it.\n")
+
+    def _follow(self, run: Run) -> None:
+        conversation = self._dialogue.client.attach(run.id)
+        with self._screen.turn():
+            try:
+                run = self._watch(conversation)
+            except KeyboardInterrupt:
+                conversation.cancel()
+                self._screen.status("Cancelling", "Ctrl-C stops waiting")
+                run = self._watch(conversation)
+        self._dialogue.run = run
+        if run.state == "failed":
+            self._screen.error(f"The turn failed: {run.error}\n/retry sends your message again.\n")
+        elif run.state in ("cancelled", "retired"):
+            self._screen.note(f"{run.state.capitalize()}.\n", "yellow")
+
+    def _watch(self, conversation: Conversation) -> Run:
+        """Show events until the latest turn has closed. Earlier ones may be another caller's."""
+        with closing(conversation.events(self._dialogue.cursor)) as events:
+            for event in events:
+                self._screen.event(event)
+                if event.type == "run_state" and event.state not in _WORKING_STATES:
+                    run = conversation.get()
+                    if run.turn_id == event.turn_id:
+                        self._dialogue.cursor = event.seq
+                        return run
+                self._dialogue.cursor = event.seq
+        return conversation.get()

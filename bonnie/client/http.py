@@ -1,0 +1,159 @@
+"""Each operation of the run API as a request."""
+
+import base64
+import time
+from collections.abc import Callable, Generator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Literal, TypeVar
+
+from bonnie.client import decode as replies
+from bonnie.client.conversation import BUSY_STATES, Draft, Info
+from bonnie.client.session import Link, Patience, segment
+from bonnie.errors import BonnieError, NotFound
+from bonnie.values import Answer, Cancellation, Child, Event, Json, Run, Snapshot, Submission, present
+
+WAIT_SECONDS = 25  # for one request, which some hosts cut off at 30
+PAGE = 200
+
+Value = TypeVar("Value")
+
+
+class RemoteBackend:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+
+    @contextmanager
+    def _reading(self) -> Generator[None, None, None]:
+        try:
+            yield
+        except (LookupError, TypeError, ValueError, AttributeError):
+            raise self._link.unexpected("JSON that is not the run API's") from None
+
+    def _ask(self, read: Callable[[Any], Value], method: str, path: str, **options: Any) -> Value:
+        shape = self._link.call(method, path, **options)
+        with self._reading():
+            return read(shape)
+
+    def _turn(self, path: str, body: Json, wait: bool) -> Run:
+        headers = None if wait else {"Prefer": "respond-async"}
+        keyed = "operation_id" in body
+        return self._ask(replies.run, "POST", path, body=body, headers=headers, blocks=wait, keyed=keyed)
+
+    def info(self) -> Info:
+        return self._ask(lambda shape: replies.plain(Info, {"agent": ""} | shape), "GET", "/info")
+
+    def page(self, filters: dict[str, str], after: str) -> tuple[Sequence[Run], str]:
+        return self._ask(
+            lambda shape: ([replies.run(each) for each in shape["runs"]], shape.get("next", "")),
+            "GET",
+            "/runs",
+            query=present(limit=PAGE, after=after, **filters),
+        )
+
+    def resolve(self, address: str, *, create: bool = False) -> str:
+        method, path = "POST" if create else "GET", f"/addresses/{segment(address)}"
+        return self._ask(lambda shape: str(shape["run_id"]), method, path, keyed=True)  # by its address
+
+    def send(self, draft: Draft, *, wait: bool) -> Run:
+        body = present(
+            text=draft.text,
+            context=draft.context,
+            turn_policy=draft.policy,
+            title=draft.title,
+            address=draft.address,
+            operation_id=draft.operation_id,
+            files=[
+                {
+                    "filename": each.filename,
+                    "media_type": each.media_type,
+                    "data": base64.b64encode(each.data).decode(),
+                }
+                for each in draft.files
+            ],
+        )
+        if draft.output_schema is not None:
+            body["output_schema"] = draft.output_schema
+        return self._turn(_run(draft.run_id) if draft.run_id else "/runs", body, wait)
+
+    def respond(self, run_id: str, answer: Answer, *, wait: bool) -> Run:
+        response = {"text": answer.text, "approved": answer.approved, "turn_id": answer.turn_id}
+        return self._turn(_run(run_id, "/respond"), {"responses": [response]}, wait)
+
+    def get(self, run_id: str) -> Run:
+        return self._ask(replies.run, "GET", _run(run_id))
+
+    def wait(self, run_id: str, seconds: float) -> Run:
+        deadline = time.monotonic() + seconds
+        while True:
+            asked_at = time.monotonic()
+            patience = min(max(deadline - asked_at, 0), WAIT_SECONDS)
+            run = self._ask(replies.run, "GET", _run(run_id), query={"wait": f"{patience:.3f}"})
+            if run.state not in BUSY_STATES or time.monotonic() >= deadline:
+                return run
+            time.sleep(max(asked_at + 0.1 - time.monotonic(), 0))  # a stopping server does not wait
+
+    def snapshot(self, run_id: str) -> Snapshot:
+        return self._ask(replies.snapshot, "GET", _run(run_id, "/snapshot"))
+
+    def events(self, run_id: str, cursor: int) -> Generator[Event, None, None]:
+        patience = Patience(self._link.retry_seconds)
+        while True:
+            try:
+                for shape in self._link.lines(_run(run_id, "/stream"), {"cursor": cursor}):
+                    patience.restore()
+                    if shape is None:
+                        continue
+                    with self._reading():
+                        event = replies.event(shape)
+                        cursor = max(cursor, event.seq)
+                    yield event
+                    if event.state == "retired":
+                        return
+            except BonnieError as error:
+                patience.bear(error)
+
+    def cancel(self, run_id: str, turn_id: str) -> Cancellation:
+        read = partial(replies.plain, Cancellation)
+        return self._ask(read, "POST", _run(run_id, "/cancel"), body={"turn_id": turn_id})
+
+    def reset(self, run_id: str, reason: str) -> None:
+        self._link.call("POST", _run(run_id, "/reset"), body={"reason": reason})
+
+    def control(self, run_id: str, kind: Literal["clear", "compact"]) -> None:
+        self._link.call("POST", _run(run_id, f"/{kind}"), body={}, blocks=True)
+
+    def submit(
+        self, run_id: str, text: str, *, request_id: str, context: Sequence[str], policy: str
+    ) -> Submission:
+        body = present(text=text, request_id=request_id, context=context, policy=policy)
+        path = _run(run_id, "/submissions")
+        return self._ask(replies.submission, "POST", path, body=body, keyed=bool(request_id))
+
+    def submissions(self, run_id: str) -> Sequence[Submission]:
+        return self._ask(_each(replies.submission), "GET", _run(run_id, "/submissions"))
+
+    def withdraw(self, run_id: str, submission_id: str) -> None:
+        if not submission_id:
+            raise NotFound("The run has no such submission.")
+        self._link.call("DELETE", _run(run_id, f"/submissions/{segment(submission_id)}"))
+
+    def start_child(self, run_id: str, key: str, text: str, *, background: bool) -> Child:
+        body = {"key": key, "text": text, "background": background}
+        read = partial(replies.plain, Child)
+        return self._ask(read, "POST", _run(run_id, "/children"), body=body, keyed=True)
+
+    def children(self, run_id: str) -> Sequence[Child]:
+        return self._ask(_each(partial(replies.plain, Child)), "GET", _run(run_id, "/children"))
+
+    def cancel_owned(self, run_id: str, *, include_background: bool) -> None:
+        body = {"include_background": include_background}
+        self._link.call("POST", _run(run_id, "/cancel-owned"), body=body)
+
+
+def _run(run_id: str, rest: str = "") -> str:
+    return f"/runs/{segment(run_id)}{rest}"
+
+
+def _each(read: Callable[[Json], Value]) -> Callable[[Any], list[Value]]:
+    return lambda shapes: [read(shape) for shape in shapes or ()]

@@ -1,0 +1,122 @@
+"""The run API from the agent's own process."""
+
+import json
+from collections.abc import Generator, Sequence
+from typing import Literal
+
+from bonnie.api import LARGEST_PAGE, Caller, RunApi, Sent
+from bonnie.client.conversation import Draft, Info
+from bonnie.node import Owner
+from bonnie.redaction import scrub
+from bonnie.runner.state.admission import Admitted
+from bonnie.values import APP, Answer, Cancellation, Child, Event, Principal, Run, Snapshot, Submission
+from bonnie.version import VERSION
+
+
+class LocalBackend:
+    """Each call that blocks borrows the journal, so that it ends even where no server is running."""
+
+    def __init__(
+        self,
+        api: RunApi,
+        owner: Owner,
+        principal: Principal | None,
+        *,
+        name: str = "",
+        channels: Sequence[str] = (),
+    ) -> None:
+        if not isinstance(principal, Principal | None):
+            raise TypeError('principal must be a Principal, such as Principal("shop", "user", "42").')
+        self._api, self._owner, self._principal = api, owner, principal
+        self._info = Info(name, VERSION, ["http", *channels])
+
+    def _caller(self) -> Caller:
+        return Caller(self._principal or APP, trusted=self._principal is None)
+
+    def _turn(self, admitted: Admitted, wait: bool) -> Run:
+        if not wait or admitted.outcome in ("steered", "duplicate"):
+            return self._api.view(admitted.run_id)
+        with self._owner.borrow(admitted.run_id):
+            return self._api.outcome(self._caller(), admitted)
+
+    def info(self) -> Info:
+        return self._info
+
+    def page(self, filters: dict[str, str], after: str) -> tuple[Sequence[Run], str]:
+        return self._api.page(self._caller(), limit=LARGEST_PAGE, after=after, **filters)
+
+    def resolve(self, address: str, *, create: bool = False) -> str:
+        return (self._api.ensure if create else self._api.binding)(self._caller(), address)[0]
+
+    def send(self, draft: Draft, *, wait: bool) -> Run:
+        sent = Sent(
+            text=draft.text,
+            context=draft.context,
+            turn_policy=draft.policy,
+            files=draft.files,
+            output_schema=json.loads(scrub(json.dumps(draft.output_schema))),
+            title=draft.title,
+        )
+        if draft.run_id:
+            return self._turn(self._api.send(self._caller(), draft.run_id, sent), wait)
+        admitted = self._api.start(
+            self._caller(), sent, address=draft.address, operation_id=draft.operation_id
+        )
+        return self._turn(admitted, wait)
+
+    def respond(self, run_id: str, answer: Answer, *, wait: bool) -> Run:
+        return self._turn(self._api.respond(self._caller(), run_id, [answer]), wait)
+
+    def get(self, run_id: str) -> Run:
+        return self._api.get(self._caller(), run_id)
+
+    def wait(self, run_id: str, seconds: float) -> Run:
+        self.get(run_id)  # one who may not read the run does not set it going
+        with self._owner.borrow(run_id):
+            return self._api.wait(self._caller(), run_id, seconds)
+
+    def snapshot(self, run_id: str) -> Snapshot:
+        return self._api.snapshot(self._caller(), run_id)
+
+    def events(self, run_id: str, cursor: int) -> Generator[Event, None, None]:
+        # A stream also ends when its reader falls behind, and then resumes like any other.
+        while not self._api.core.stopping.is_set():
+            batches = self._api.events(self._caller(), run_id, cursor)
+            with self._owner.borrow(run_id):
+                for batch in batches:
+                    for event in batch:
+                        cursor = max(cursor, event.seq)
+                        yield event
+                        if event.state == "retired":
+                            return
+
+    def cancel(self, run_id: str, turn_id: str) -> Cancellation:
+        return self._api.cancel(self._caller(), run_id, turn_id)
+
+    def reset(self, run_id: str, reason: str) -> None:
+        self._api.reset(self._caller(), run_id, reason)
+
+    def control(self, run_id: str, kind: Literal["clear", "compact"]) -> None:
+        self._turn(self._api.control(self._caller(), run_id, kind), wait=True)
+
+    def submit(
+        self, run_id: str, text: str, *, request_id: str, context: Sequence[str], policy: str
+    ) -> Submission:
+        return self._api.submit(
+            self._caller(), run_id, text, request_id=request_id, context=context, policy=policy
+        )
+
+    def submissions(self, run_id: str) -> Sequence[Submission]:
+        return self._api.submissions(self._caller(), run_id)
+
+    def withdraw(self, run_id: str, submission_id: str) -> None:
+        self._api.withdraw(self._caller(), run_id, submission_id)
+
+    def start_child(self, run_id: str, key: str, text: str, *, background: bool) -> Child:
+        return self._api.start_child(self._caller(), run_id, key, text, background=background)
+
+    def children(self, run_id: str) -> Sequence[Child]:
+        return self._api.children(self._caller(), run_id)
+
+    def cancel_owned(self, run_id: str, *, include_background: bool) -> None:
+        self._api.cancel_owned(self._caller(), run_id, include_background=include_background)

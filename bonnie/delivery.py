@@ -1,0 +1,222 @@
+"""Drains the outbox: each conversation in order, and none waiting for another."""
+
+import logging
+import random
+import threading
+import time
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Container
+from dataclasses import replace
+from functools import partial
+
+from bonnie.errors import JournalUnavailable
+from bonnie.journal import Journal
+from bonnie.platforms import courier
+from bonnie.platforms.base import Platform
+from bonnie.platforms.errors import Moved, PlatformError, Refused, TryLater
+from bonnie.redaction import whereabouts
+from bonnie.store import outbox
+from bonnie.store.outbox import Post
+from bonnie.store.transaction import Transaction
+from bonnie.threads import NoThread, Workers, spawn
+from bonnie.values import Json
+
+log = logging.getLogger("bonnie")
+
+# For each channel. Retries have threads of their own, so that posts that hang never keep a new one waiting.
+THREADS = {"new": 24, "retry": 8}
+# A first try that is this slow gives up its place, until its channel has this many threads.
+SLOW_SECONDS, MOST_THREADS = 0.5, 256
+FIRST_PAUSE, LONGEST_PAUSE = 1.0, 60.0
+LONGEST_ASKED_PAUSE = 3600
+POLL_SECONDS = 2  # covers a lost ring
+STOP_SECONDS = 3  # a call that outlasts this is left for the next owner to settle
+
+_jitter = random.SystemRandom().uniform  # leaves the host's own random sequence alone
+
+Conversation = tuple[str, str]  # channel and target
+Lane = tuple[str, str]  # channel and a key of THREADS
+
+
+class Sender:
+    """A service of the journal's owner. `move` follows a conversation to its new target."""
+
+    def __init__(
+        self,
+        journal: Journal,
+        listen: Callable[[str, Callable[[str], None]], Callable[[], None]],
+        move: Callable[[Transaction, str, str, str], None],
+        mounted: Container[str],
+    ) -> None:
+        self.journal, self.move, self.mounted = journal, move, mounted
+        self.platforms: dict[str, Platform] = {}
+        self._listen = listen
+
+    def start(self) -> None:
+        self._shift = _Shift(self)
+        self._forget = self._listen(outbox.TOPIC, lambda value: self._shift.wake.set())
+
+    def stop(self) -> None:
+        self._forget()
+        self._shift.end()
+
+
+class _Shift:
+    """The sender's threads, from one start to its stop."""
+
+    def __init__(self, sender: Sender) -> None:
+        self._sender, self._journal = sender, sender.journal
+        self.wake = threading.Event()
+        self._is_ending = self._has_ended = False
+        self._lock = threading.Condition()
+        self._due: dict[Lane, deque[Conversation]] = {}
+        self._threads: Counter[Lane] = Counter()
+        self._busy: dict[Conversation, tuple[Lane, float]] = {}  # with its lane, and since when
+        self._in_flight: set[int] = set()  # a post that moves is briefly at the head of two conversations
+        self._workers = Workers("sender")
+        self._thread = spawn("outbox", self._run)
+
+    def end(self) -> None:
+        self._is_ending = True
+        self.wake.set()
+        self._thread.join()
+        with self._lock:
+            self._lock.wait_for(lambda: not self._threads.total(), STOP_SECONDS)
+        self._has_ended = True
+
+    def _run(self) -> None:
+        while not self._is_ending:
+            self.wake.clear()
+            began = time.thread_time()
+            try:
+                pause = self._look()
+            except (JournalUnavailable, NoThread):
+                pause = POLL_SECONDS
+            # However long the backlog, looking at it takes a small share of the processor.
+            time.sleep(min((time.thread_time() - began) * 10, 0.5))
+            self.wake.wait(pause)
+
+    def _look(self) -> float:
+        """Hand out the conversations that are due, and return how long it is until the next one."""
+        with self._journal.read() as db:
+            heads = outbox.heads(db)
+        now, pause = time.time(), float(POLL_SECONDS)
+        due: defaultdict[Lane, deque[Conversation]] = defaultdict(deque)
+        for channel, target, attempts, retry_at in heads:
+            if channel in self._sender.mounted and channel not in self._sender.platforms:
+                continue  # a channel that delivers for itself
+            if retry_at > now:
+                pause = min(pause, retry_at - now)
+            elif (channel, target) not in self._busy:
+                due[channel, "retry" if attempts else "new"].append((channel, target))
+        with self._lock:
+            self._due = due
+            for lane, waiting in due.items():
+                room = self._places(lane) - self._threads[lane]
+                if len(waiting) > room:
+                    pause = min(pause, SLOW_SECONDS)
+                for _ in range(min(len(waiting), room)):
+                    self._workers.run(partial(self._serve, lane))
+                    self._threads[lane] += 1
+        return pause
+
+    def _places(self, lane: Lane) -> int:
+        if lane[1] == "retry":
+            return THREADS["retry"]
+        long_ago = time.monotonic() - SLOW_SECONDS
+        slow = sum(its_lane == lane and since < long_ago for its_lane, since in self._busy.values())
+        return min(THREADS["new"] + slow, MOST_THREADS)
+
+    def _serve(self, lane: Lane) -> None:
+        while conversation := self._take(lane):
+            try:
+                while not self._is_ending and self._advance(conversation):
+                    pass
+            except Exception as error:
+                if not isinstance(error, JournalUnavailable):
+                    log.error("The outbox of %s raised %s", lane[0], whereabouts(error))
+                time.sleep(FIRST_PAUSE)
+            with self._lock:
+                del self._busy[conversation]
+            self.wake.set()
+
+    def _take(self, lane: Lane) -> Conversation | None:
+        with self._lock:
+            while (waiting := self._due.get(lane)) and not self._is_ending:
+                if (conversation := waiting.popleft()) not in self._busy:
+                    self._busy[conversation] = lane, time.monotonic()
+                    return conversation
+            self._threads[lane] -= 1
+            self._lock.notify_all()
+            return None
+
+    def _advance(self, conversation: Conversation) -> bool:
+        """Try the conversation's next part. Returns whether to go on with it."""
+        with self._journal.read() as db:
+            post = outbox.head(db, *conversation)
+            if post is None or post.retry_at > time.time():
+                return False
+            asked = outbox.question_post(db, (post.question or {}).get("post_id", ""))
+        with self._lock:
+            if post.number in self._in_flight:
+                return False
+            self._in_flight.add(post.number)
+        try:
+            self._try(post, asked)
+        finally:
+            with self._lock:
+                self._in_flight.remove(post.number)
+        return True
+
+    def _try(self, post: Post, asked: Post | None) -> None:
+        channel = post.destination.channel
+        outcome: Json | PlatformError
+        try:
+            if (platform := self._sender.platforms.get(channel)) is None:
+                raise TryLater(
+                    f"No channel named {channel!r} that can post is mounted.", seconds=LONGEST_PAUSE
+                )
+            post = replace(post, parts=post.parts or courier.render(post, platform))
+            if not courier.may_still_land(post):
+                post = replace(post, sending_since=0)
+            with self._journal.transaction() as tx:
+                if not outbox.begin_try(tx, post):
+                    return
+            outcome = courier.deliver(post, platform, asked)
+        except PlatformError as error:
+            outcome = error
+        except JournalUnavailable:
+            raise
+        except Exception as error:
+            log.error("Posting on %s raised %s", channel, whereabouts(error))
+            outcome = TryLater(f"The channel's code raised {type(error).__name__}.", may_have_landed=True)
+        while not self._has_ended:  # a receipt is worth waiting for: without it the part may repeat
+            try:
+                with self._journal.transaction() as tx:
+                    self._save(tx, post, outcome)
+                break
+            except JournalUnavailable:
+                time.sleep(0.2)
+        if isinstance(outcome, Refused) or (isinstance(outcome, TryLater) and not post.attempts):
+            ending = "failed" if isinstance(outcome, Refused) else "will be tried again"
+            log.warning("run=%s post=%d on %s %s: %s", post.run_id, post.number, channel, ending, outcome)
+
+    def _save(self, tx: Transaction, post: Post, outcome: Json | PlatformError) -> None:
+        channel, target = post.destination.channel, post.destination.target
+        has_ended = False
+        if isinstance(outcome, TryLater):
+            backoff = min(FIRST_PAUSE * 2 ** min(post.attempts, 16), LONGEST_PAUSE) * _jitter(0.75, 1)
+            pause = min(outcome.seconds, LONGEST_ASKED_PAUSE) or backoff
+            outbox.postpone(tx, post, str(outcome), pause, outcome.may_have_landed)
+        elif isinstance(outcome, Moved) and outcome.target != target:
+            outbox.postpone(tx, post, "", 0, False)
+            self._sender.move(tx, channel, target, outcome.target)
+        elif isinstance(outcome, PlatformError):
+            outbox.refuse(tx, post, str(outcome))
+            has_ended = True
+        else:
+            if opened := outcome.get("opened"):
+                self._sender.move(tx, channel, target, opened)
+            has_ended = outbox.add_receipt(tx, post, outcome)
+        if has_ended:
+            self._sender.platforms[channel].on_ended(tx, post.answering)

@@ -1,1 +1,0 @@
-"""The outbox: order and retry, nothing else."""

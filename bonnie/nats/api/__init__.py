@@ -1,0 +1,1 @@
+"""The run API over NATS, bridged into Flask's test client. Start at `channel.NatsApi`."""

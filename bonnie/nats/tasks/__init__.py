@@ -1,0 +1,1 @@
+"""Tasks over Core NATS and JetStream. Start at `channel.NatsTasks`."""

@@ -1,0 +1,146 @@
+"""The `nats` channel: each task starts its own run, and each outcome goes to the result subject."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar
+
+from bonnie.errors import ConfigError
+from bonnie.nats.connection import Line
+from bonnie.nats.envelopes import check_number
+from bonnie.nats.service import Subscriber, inspect_subscriptions
+from bonnie.nats.tasks import jetstream, late_results, messages
+from bonnie.nats.tasks.core import CoreTasks
+from bonnie.nats.tasks.intake import StreamIntake
+from bonnie.nats.tasks.jetstream import Consumer, Stream
+from bonnie.nats.tasks.status import StatusEvents, StatusReplies
+from bonnie.nats.tasks.stream import StreamTasks
+from bonnie.nats.tasks.subjects import TaskRoutes, check_token, digest
+from bonnie.protocols import Finding
+from bonnie.values import Run
+from bonnie.views.routing import Wiring
+
+FLEET_ACK_PENDING = 1024
+_JETSTREAM_ONLY = (
+    *("consumer", "agent_id", "create_stream", "targeted_tasks"),
+    *("event_subject", "command_subject", "query_subject", "result_stream", "event_stream"),
+)
+
+
+@dataclass(kw_only=True, repr=False, eq=False)
+class NatsTasks(TaskRoutes):
+    """Uses JetStream when it is given `root_subject` or `stream`, and Core NATS otherwise."""
+
+    name: ClassVar[str] = messages.CHANNEL
+
+    agent_id: str = ""  # stable, unique in the fleet, and tied to one journal
+    consumer: str = ""
+    concurrency: int = 4
+    buffer: int = 64
+    redelivery_timeout: float = 300  # how long an interrupted turn waits for its message to come back
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.concurrency = check_number("concurrency", self.concurrency, 4, 1, 1024)
+        self.buffer = check_number("buffer", self.buffer, 64, 1, 65536)
+        self.redelivery_timeout = check_number(
+            "redelivery_timeout", self.redelivery_timeout, 300.0, 0.1, 604800
+        )
+        check_token("agent_id", self.agent_id)
+        check_token("consumer", self.consumer)
+        self._uses_jetstream = bool(self.root_subject or self.stream)
+        if self._uses_jetstream and not self.agent_id:
+            raise ConfigError("NatsTasks on JetStream needs agent_id=. Give each journal a name of its own.")
+        if not self._uses_jetstream and (given := [name for name in _JETSTREAM_ONLY if getattr(self, name)]):
+            raise ConfigError(f"{given[0]}= is for JetStream. Remove it, or give root_subject= or stream=.")
+
+    def mount(self, wiring: Wiring) -> None:
+        core = self._core = wiring.core
+        core.setup.redelivery_seconds = self.redelivery_timeout
+        self._subscriber = Subscriber(self.name, core, self, self._serve, self.inbox_prefix)
+        core.services[self.name] = self._subscriber
+
+    def diagnose(self) -> Iterator[Finding]:
+        return self._subscriber.diagnose(self._inspect)
+
+    @property
+    def _shared_consumer(self) -> str:
+        return self.consumer or f"bonnie-{digest(self.subject)}"
+
+    def _streams(self) -> dict[str, Stream]:
+        streams = {"input": Stream(self.input_stream_name, self.input_subjects)}
+        if self.root_subject:  # otherwise it is the operator's, under any name
+            streams["results"] = Stream(self.result_stream_name, [self.result_subject])
+        if self.event_subject:
+            streams["events"] = Stream(self.event_stream_name, [self.event_subject])
+        return streams
+
+    def _consumers(self) -> list[Consumer]:
+        stream, shared, agent = self.input_stream_name, self._shared_consumer, self.agent_id
+        consumers = [
+            Consumer(stream, shared, self.subject, FLEET_ACK_PENDING),
+            Consumer(stream, f"{shared}_{agent}", self.answer_route(agent), self.concurrency),
+        ]
+        if self.targeted_tasks:
+            route = self.targeted_route(agent)
+            consumers.append(
+                Consumer(stream, f"bonnie-target-{digest(f'{shared}.{route}')}", route, self.concurrency)
+            )
+        return consumers
+
+    def _serve(self, line: Line) -> AbstractContextManager[None]:
+        return self._serve_jetstream(line) if self._uses_jetstream else self._core_tasks.serve(line)
+
+    @cached_property
+    def _core_tasks(self) -> CoreTasks:
+        return CoreTasks(self._core, self, self.concurrency, self.buffer, self._subscriber.is_stopped)
+
+    @contextmanager
+    def _serve_jetstream(self, line: Line) -> Iterator[None]:
+        core, agent = self._core, self.agent_id
+        configs = {
+            role: line.call(jetstream.ensure_stream(line, stream, may_create=self.create_stream))
+            for role, stream in self._streams().items()
+        }
+        intake = StreamIntake(core, agent, self.answer_route(agent), has_events=bool(self.event_subject))
+        tasks = StreamTasks(
+            line,
+            core,
+            intake,
+            concurrency=self.concurrency,
+            result_subject=self.result_subject,
+            sender=f"{self.input_stream_name}.{self._shared_consumer}.{agent}",
+        )
+
+        def publish_late(task_id: str, run: Run, message_id: str) -> None:
+            line.call(tasks.publish(intake.late_result(task_id, run), message_id))
+
+        with ExitStack() as closing:
+            if self.event_subject:
+                events = StatusEvents(line, core, self.event_subject)
+                line.call(events.open())
+                closing.callback(lambda: line.call(events.close()))
+            line.call(tasks.open(self._consumers(), configs.get("results")))
+            closing.callback(lambda: line.call(tasks.close()))
+            closing.enter_context(late_results.publishing(core, publish_late))
+            replies = StatusReplies(line, core, agent)
+            for base, cancels in ((self.command_subject, True), (self.query_subject, False)):
+                if base:
+                    line.call(replies.listen(base, cancels=cancels))
+            yield
+
+    def _inspect(self, line: Line) -> Iterator[Finding]:
+        if not self._uses_jetstream:
+            yield inspect_subscriptions(line, self.subject, self.answer_subject)
+            return
+        for stream in self._streams().values():
+            exists = line.call(jetstream.check_stream(line, stream)) is not None
+            if not exists and not self.create_stream:
+                raise jetstream.missing_stream(stream)
+            yield Finding(f"The stream for {stream.subjects[0]} {'fits' if exists else 'is made at start'}")
+        for consumer in self._consumers():
+            exists = line.call(jetstream.check_consumer(line, consumer)) is not None
+            yield Finding(f"The consumer for {consumer.subject} {'fits' if exists else 'is made at start'}")
+        if bases := list(filter(None, (self.query_subject, self.command_subject))):
+            yield inspect_subscriptions(line, *(f"{base}.{self.agent_id}" for base in bases))

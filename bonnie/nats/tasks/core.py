@@ -1,0 +1,166 @@
+"""Tasks on Core NATS: no message is stored, and each result is published once."""
+
+import logging
+import threading
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from nats.aio.msg import Msg
+
+from bonnie.errors import Unavailable
+from bonnie.nats.connection import Line
+from bonnie.nats.loop import shared
+from bonnie.nats.tasks import late_results, messages
+from bonnie.nats.tasks.intake import admit_answer, as_refusal, has_ended
+from bonnie.nats.tasks.messages import Incoming, Refused, Task, TaskAnswer
+from bonnie.nats.tasks.subjects import TaskRoutes
+from bonnie.runner import approvers
+from bonnie.runner.runtime import Core
+from bonnie.runner.state.admission import Admitted, admit
+from bonnie.store import runs
+from bonnie.values import Json, Run
+
+log = logging.getLogger("bonnie")
+
+REMEMBERED_IDS = 4096
+
+
+class CoreTasks:
+    """It outlives a connection, so a turn that ends after a reconnect still has its result published."""
+
+    def __init__(
+        self, core: Core, routes: TaskRoutes, concurrency: int, buffer: int, is_stopped: Callable[[], bool]
+    ) -> None:
+        self._core, self._routes, self._is_stopped = core, routes, is_stopped
+        self._concurrency, self._buffer = concurrency, buffer
+        self._changed = threading.Condition()
+        self._pending: deque[Msg] = deque()
+        self._unfinished = 0
+        self._workers = 0
+        self._dropped = 0  # since a message was last finished
+        self._taking = threading.Lock()  # held from taking a message until it has its place in `_behind`
+        self._behind: dict[str, deque[tuple[Incoming, Msg]]] = {}  # by the task ID that is being handled
+        self._seen: OrderedDict[str, str] = OrderedDict()  # run IDs by task ID
+
+    @contextmanager
+    def serve(self, line: Line) -> Iterator[None]:
+        self._line = line
+        subjects = (self._routes.answer_subject, self._routes.subject)
+        subscriptions = [line.call(line.subscribe(subject, self._receive)) for subject in subjects]
+        with late_results.publishing(self._core, self._publish_late):
+            yield
+        if line.is_up:  # this is a stop: a turn that still ends has its result published
+            for subscription in subscriptions:
+                line.call(line.unsubscribe(subscription))
+            with self._changed:
+                self._changed.wait_for(lambda: not self._workers)
+
+    def _publish_late(self, task_id: str, run: Run, message_id: str) -> None:
+        self._publish(messages.result(task_id, run))
+
+    def _publish(self, result: Json) -> None:
+        line = self._line
+        line.call(line.publish(self._routes.result_subject, messages.fitted(result, line.nc.max_payload)))
+
+    async def _receive(self, message: Msg) -> None:
+        with self._changed:
+            if self._unfinished >= self._concurrency + self._buffer:
+                self._dropped += 1
+                if self._dropped == 1:
+                    log.warning("NATS tasks are being dropped: the buffer of %d is full", self._buffer)
+                return
+            self._unfinished += 1
+            self._pending.append(message)
+            if self._workers < self._concurrency:
+                shared.workers.run(self._work)  # if no thread starts, the next task's worker takes this too
+                self._workers += 1
+
+    def _work(self) -> None:
+        while True:
+            with self._taking:
+                with self._changed:
+                    if not self._pending:
+                        self._workers -= 1
+                        self._changed.notify_all()
+                        return
+                    message = self._pending.popleft()
+                incoming, refusal = self._read(message)
+                if refusal is None:
+                    is_busy = incoming.task_id in self._behind
+                    self._behind.setdefault(incoming.task_id, deque()).append((incoming, message))
+                    if is_busy:
+                        continue
+            if refusal is None:
+                self._work_through(incoming.task_id)
+            else:
+                self._finish(self._refused(incoming.echoed_id, refusal))
+
+    def _read(self, message: Msg) -> tuple[Incoming, Refused | None]:
+        incoming = Incoming()
+        try:
+            incoming = (Task if message.subject == self._routes.subject else TaskAnswer).read(message.data)
+            incoming.check()
+        except Exception as error:
+            return incoming, as_refusal(error)
+        return incoming, None
+
+    def _work_through(self, task_id: str) -> None:
+        while True:
+            with self._taking:
+                if not self._behind[task_id]:
+                    del self._behind[task_id]
+                    return
+                incoming, message = self._behind[task_id].popleft()
+            try:
+                run = self._outcome(self._admit(incoming, message))
+                result = messages.result(task_id, run) if has_ended(run) else None
+            except Exception as error:
+                result = self._refused(task_id, as_refusal(error))
+            self._finish(result)
+
+    def _outcome(self, admitted: Admitted) -> Run:
+        def is_abandoned() -> bool:
+            return self._is_stopped() and not self._core.is_executing(admitted.run_id)
+
+        return self._core.wait(admitted.run_id, admitted.input_id, abandoned=is_abandoned)
+
+    def _admit(self, incoming: Incoming, message: Msg) -> Admitted:
+        address = f"nats/{incoming.task_id}"
+        if isinstance(incoming, TaskAnswer):
+            with self._core.journal.read() as db:
+                asking = runs.at(db, address)
+            approvers.refresh(self._core, asking.id if asking else "")
+        with self._core.journal.transaction() as tx:
+            run = runs.at(tx, address)
+            if isinstance(incoming, TaskAnswer):
+                if run is None:
+                    raise Refused("unknown task")
+                return admit_answer(tx, self._core, run, incoming.as_input(run_id=run.id))
+            if earlier := run.id if run else self._seen.get(incoming.task_id):
+                raise Refused("duplicate task", Run(earlier, state=""))
+            assert isinstance(incoming, Task)
+            admitted = admit(tx, incoming.as_input(message, address=address), self._core.setup.limits)
+        with self._changed:
+            self._seen[incoming.task_id] = admitted.run_id
+            if len(self._seen) > REMEMBERED_IDS:
+                self._seen.popitem(last=False)
+        return admitted
+
+    def _refused(self, task_id: str, refusal: Refused) -> Json:
+        self._core.strangers.count(messages.CHANNEL, "A message was refused; its result says why.")
+        return messages.result(task_id, refusal.run, str(refusal))
+
+    def _finish(self, result: Json | None) -> None:
+        with self._changed:
+            self._unfinished -= 1
+            dropped, self._dropped = self._dropped, 0
+        for _ in range(dropped):  # counted here, because the loop must not wait for the journal
+            self._core.strangers.count(messages.CHANNEL, "The buffer was full, so a message was dropped.")
+        if result is not None:
+            try:
+                self._publish(result)
+            except Unavailable as error:
+                log.warning(
+                    "run=%s has a result that was not published: %s", result.get("run_id", "-"), error
+                )

@@ -1,0 +1,183 @@
+"""Admits tasks and answers to the inbox, and waits for what comes of them. All of it blocks."""
+
+import logging
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+from nats.aio.msg import Msg
+
+from bonnie.errors import BonnieError, NotFound, RunNotWaiting, Unavailable
+from bonnie.nats.tasks import messages
+from bonnie.nats.tasks.messages import Incoming, Refused, Task, TaskAnswer
+from bonnie.nats.tasks.subjects import digest
+from bonnie.redaction import scrub, whereabouts
+from bonnie.runner import approvers
+from bonnie.runner.runtime import POLL_SECONDS, Core
+from bonnie.runner.state import recovery
+from bonnie.runner.state.admission import Admitted, admit
+from bonnie.store import inbox, nats_tasks, rejections, runs
+from bonnie.store.nats_tasks import Attempt
+from bonnie.store.runs import RunRow
+from bonnie.store.transaction import Transaction
+from bonnie.values import Input, Json, Run
+
+log = logging.getLogger("bonnie")
+
+
+def admit_answer(tx: Transaction, core: Core, run: RunRow, given: Input) -> Admitted:
+    if run.question is None or run.question["id"] != given.question_id:
+        raise Refused("stale answer", run.view())
+    try:
+        return admit(tx, given, core.setup.limits)
+    except RunNotWaiting:
+        raise Refused("stale answer", run.view()) from None
+    except Unavailable:
+        raise
+    except BonnieError as error:  # it is blank, or the question has a list of approvers
+        raise Refused(str(error), run.view()) from None
+
+
+def as_refusal(error: Exception) -> Refused:
+    if isinstance(error, Refused):
+        return error
+    if isinstance(error, BonnieError):
+        return Refused(scrub(str(error)))
+    log.error("A NATS message raised %s", whereabouts(error))
+    return Refused(messages.INTERNAL_ERROR)
+
+
+def has_ended(run: Run) -> bool:
+    """Whether `Core.wait` gave an outcome, and not a turn that it gave up on."""
+    return run.state not in ("pending", "running", "interrupted")
+
+
+class Taken(NamedTuple):
+    task_id: str
+    attempt_id: str
+    run_id: str
+    input_id: str
+
+
+class StreamIntake:
+    """One agent's side of JetStream deliveries. The outcome that a turn commits is its saved result."""
+
+    def __init__(self, core: Core, agent_id: str, answer_route: str, *, has_events: bool) -> None:
+        self._core, self._agent_id, self._answer_route = core, agent_id, answer_route
+        self._has_events = has_events
+
+    def settle(self, message: Msg, is_lost: Callable[[], bool]) -> Json | None:
+        """The delivery's result, once it is on disk. None leaves the message to be delivered again."""
+        try:
+            taken = self._take(message)
+            if not isinstance(taken, Taken):
+                return taken
+            try:
+                run = self._outcome(taken, is_lost)
+            except NotFound:
+                return self._result(taken.attempt_id, taken.task_id, None, "the run was deleted")
+        except Unavailable as error:
+            log.warning("A JetStream message is left for redelivery: %s", error)
+            return None
+        return self._result(taken.attempt_id, taken.task_id, run) if run else None
+
+    def _take(self, message: Msg) -> Taken | Json:
+        at = message.metadata
+        # The time tells a sequence from the same one in a stream that was deleted and made again.
+        delivery = f"nats:{at.stream}:{at.sequence.stream}:{at.timestamp.timestamp():.6f}"
+        with self._core.journal.read() as db:
+            if saved := nats_tasks.find_refusal(db, delivery):
+                return saved
+        incoming = Incoming()
+        try:
+            incoming = (TaskAnswer if message.subject == self._answer_route else Task).read(message.data)
+            incoming.check(self._agent_id)
+            if isinstance(incoming, TaskAnswer):
+                approvers.refresh(self._core, incoming.run_id)
+            with self._core.journal.transaction() as tx:
+                if isinstance(incoming, Task):
+                    return self._take_task(tx, incoming, message, delivery)
+                assert isinstance(incoming, TaskAnswer)
+                return self._take_answer(tx, incoming)
+        except Unavailable:
+            raise
+        except Exception as error:
+            refusal = as_refusal(error)
+        with self._core.journal.transaction() as tx:
+            attempt = refusal.run and nats_tasks.find_attempt(tx, refusal.run.id)
+            attempt_id = attempt.attempt_id if attempt else _new_attempt_id()
+            result = self._result(attempt_id, incoming.echoed_id, refusal.run, str(refusal))
+            nats_tasks.add_refusal(tx, delivery, result)
+            address = refusal.run.address if refusal.run else ""
+            rejections.note(tx, messages.CHANNEL, "refused", str(refusal), address=address)
+        return result
+
+    def _take_task(self, tx: Transaction, task: Task, message: Msg, delivery: str) -> Taken:
+        attempt_id = _new_attempt_id()
+        given = task.as_input(
+            message, key=delivery, address=f"nats/js/{attempt_id}", redelivered_by_broker=True
+        )
+        admitted = admit(tx, given, self._core.setup.limits)
+        if admitted.outcome != "duplicate":
+            attempt = Attempt(task.task_id, attempt_id, admitted.run_id, self._agent_id)
+            nats_tasks.add_attempt(
+                tx, attempt, runs.get(tx, admitted.run_id).seq, has_events=self._has_events
+            )
+        elif earlier := nats_tasks.find_attempt(tx, admitted.run_id):
+            attempt_id = earlier.attempt_id
+        return Taken(task.task_id, attempt_id, admitted.run_id, admitted.input_id)
+
+    def _take_answer(self, tx: Transaction, answer: TaskAnswer) -> Taken:
+        attempt, run = nats_tasks.find_attempt(tx, answer.run_id), runs.find(tx, answer.run_id)
+        if attempt is None or run is None or attempt.task_id != answer.task_id:
+            raise Refused("unknown task attempt")
+        key = f"nats-answer:{digest(f'{run.id} {answer.message_id}')}"
+        if seen := inbox.seen(tx, key):
+            return Taken(attempt.task_id, attempt.attempt_id, *seen)
+        given = answer.as_input(key=key, run_id=run.id, redelivered_by_broker=True)
+        return Taken(
+            attempt.task_id, attempt.attempt_id, run.id, admit_answer(tx, self._core, run, given).input_id
+        )
+
+    def _outcome(self, taken: Taken, is_lost: Callable[[], bool]) -> Run | None:
+        core = self._core
+        while not is_lost():
+            self._release(taken)
+            run = core.wait(taken.run_id, taken.input_id, seconds=POLL_SECONDS, abandoned=is_lost)
+            # A cancel shows before the turn has stopped, and a running tool's result is yet to be saved.
+            if has_ended(run) and (saved := self._saved(taken)):
+                return saved
+            if core.stopping.is_set() and not core.is_executing(taken.run_id):
+                return self._saved(taken)
+        with suppress(Unavailable):
+            if self._saved(taken) is None:
+                core.hold(taken.run_id)  # the broker may give the task to another agent now
+        return None
+
+    def _saved(self, taken: Taken) -> Run | None:
+        with self._core.journal.read() as db:
+            row = inbox.find(db, taken.run_id, taken.input_id)
+        return row.result() if row and row.ended_at is not None else None
+
+    def _release(self, taken: Taken) -> None:
+        """Looked at again and again, because a hold from the last connection may take effect late."""
+        with self._core.journal.read() as db:
+            run = runs.find(db, taken.run_id)
+            is_held = run and any(each.job == "broker" for each in recovery.with_awaited(db, run))
+        if is_held and self._saved(taken) is None:
+            with self._core.journal.transaction() as tx:
+                recovery.release(tx, runs.get(tx, taken.run_id))
+
+    def late_result(self, task_id: str, run: Run) -> Json:
+        with self._core.journal.read() as db:
+            attempt = nats_tasks.find_attempt(db, run.id)
+        return self._result(attempt.attempt_id if attempt else _new_attempt_id(), task_id, run)
+
+    def _result(self, attempt_id: str, task_id: str, run: Run | None, error: str = "") -> Json:
+        sender = {"attempt_id": attempt_id, "agent_id": self._agent_id, "answer_subject": self._answer_route}
+        return {"version": 1} | sender | messages.result(task_id, run, error)
+
+
+def _new_attempt_id() -> str:
+    return os.urandom(16).hex()

@@ -1,0 +1,214 @@
+"""Streams and consumers: checked, made if they are missing, never changed; and pulled from."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import nats.errors
+from nats.aio.msg import Msg
+from nats.js.api import PubAck
+
+from bonnie.errors import ConfigError
+from bonnie.nats.connection import FAULTS, Line
+from bonnie.nats.envelopes import encode
+from bonnie.nats.loop import BrokerUnavailable
+from bonnie.nats.tasks.messages import LARGEST_MESSAGE
+from bonnie.values import Json
+
+REPLY_SECONDS = 5
+PULL_SECONDS = 0.25
+ACK_WAIT_SECONDS = 30
+NANOSECONDS = 1_000_000_000
+MESSAGE_TOO_LARGE = 10054  # JetStream's error codes
+_NOT_FOUND = (10014, 10059)
+
+
+class Stream(NamedTuple):
+    name: str
+    subjects: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Consumer:
+    stream: str
+    name: str
+    subject: str
+    max_ack_pending: int  # if it has to be made
+
+    @property
+    def path(self) -> str:
+        return f"{self.stream}.{self.name}"
+
+
+async def _ask(line: Line, operation: str, body: Json | None = None) -> Json | None:
+    """A resource's configuration as the broker has it, with fields that nats-py's classes drop."""
+    subject = f"$JS.API.{operation}"
+    line.require_up()
+    try:
+        reply = json.loads(
+            (await line.nc.request(subject, encode(body) if body else b"", REPLY_SECONDS)).data
+        )
+    except nats.errors.NoRespondersError:
+        raise ConfigError("The NATS broker has no JetStream for this account. Start it with -js.") from None
+    except TimeoutError:
+        if "permissions violation" in str(line.nc.last_error):
+            raise ConfigError(
+                f"The NATS broker refuses {subject} or its reply. Check its permissions."
+            ) from None
+        raise
+    if (error := reply.get("error")) is None:
+        return dict(reply["config"])
+    if error.get("err_code") in _NOT_FOUND and body is None:
+        return None
+    if error.get("code") == 503:
+        raise BrokerUnavailable(f"JetStream is not available: {error.get('description')}.")
+    raise ConfigError(f"JetStream refuses {operation}: {error.get('description')}. Correct it on the broker.")
+
+
+async def check_stream(line: Line, stream: Stream) -> Json | None:
+    """The stream's configuration, or None if it does not exist."""
+    config = await _ask(line, f"STREAM.INFO.{stream.name}")
+    if config is not None:
+        if config["retention"] != "limits":
+            raise ConfigError(
+                f"The stream {stream.name} has {config['retention']} retention. Use one with limits."
+            )
+        if missing := [each for each in stream.subjects if each not in config.get("subjects", ())]:
+            raise ConfigError(
+                f"The stream {stream.name} does not list {', '.join(missing)}. Add that, literally."
+            )
+    return config
+
+
+def missing_stream(stream: Stream) -> ConfigError:
+    return ConfigError(
+        f"The stream {stream.name} for {', '.join(stream.subjects)} does not exist."
+        " Create it, or set create_stream=True."
+    )
+
+
+async def ensure_stream(line: Line, stream: Stream, *, may_create: bool) -> Json:
+    config = await check_stream(line, stream)
+    if config is None and may_create:
+        wanted = {"name": stream.name, "subjects": stream.subjects, "storage": "file", "retention": "limits"}
+        config = await _ask(line, f"STREAM.CREATE.{stream.name}", wanted)
+    if config is None:
+        raise missing_stream(stream)
+    return config
+
+
+async def check_consumer(line: Line, consumer: Consumer) -> Json | None:
+    config = await _ask(line, f"CONSUMER.INFO.{consumer.path}")
+    if config is not None and (fault := consumer_fault(config, consumer.subject)):
+        raise ConfigError(
+            f"The consumer {consumer.name} of the stream {consumer.stream} has {fault}."
+            " Correct it, or delete it and Bonnie makes it again."
+        )
+    return config
+
+
+def consumer_fault(config: Json, subject: str) -> str:
+    filters = config.get("filter_subjects") or [config.get("filter_subject")]
+    faults = {
+        "push delivery": config.get("deliver_subject"),
+        f"a filter other than {subject}": filters != [subject],
+        "an ack policy other than explicit": config.get("ack_policy") != "explicit",
+        "a deliver policy other than all": config.get("deliver_policy") != "all",
+        "a replay policy other than instant": config.get("replay_policy") != "instant",
+        "a backoff": config.get("backoff"),
+        "a cap on deliveries": config.get("max_deliver", 0) > 0,
+        "headers-only delivery": config.get("headers_only"),
+        "an inactivity limit": config.get("inactive_threshold"),
+        "a max ack pending under 1": config.get("max_ack_pending", 0) < 1,
+        "an ack wait under 3 ms": config.get("ack_wait", 0) < 3_000_000,
+        "a request expiry cap under 250 ms": 0 < config.get("max_expires", 0) < PULL_SECONDS * NANOSECONDS,
+        "a request byte cap under 1 MiB": 0 < config.get("max_bytes", 0) < LARGEST_MESSAGE,
+    }
+    return next((fault for fault, applies in faults.items() if applies), "")
+
+
+async def ensure_consumer(line: Line, consumer: Consumer) -> Json:
+    wanted = {
+        "durable_name": consumer.name,
+        "filter_subject": consumer.subject,
+        "ack_policy": "explicit",
+        "deliver_policy": "all",
+        "replay_policy": "instant",
+        "ack_wait": ACK_WAIT_SECONDS * NANOSECONDS,
+        "max_waiting": 1024,
+        "max_ack_pending": consumer.max_ack_pending,
+    }
+    config = await check_consumer(line, consumer) or await _ask(
+        line, f"CONSUMER.DURABLE.CREATE.{consumer.path}", {"stream_name": consumer.stream, "config": wanted}
+    )
+    assert config is not None
+    return config
+
+
+async def store(line: Line, subject: str, payload: bytes, message_id: str) -> PubAck:
+    """Returns once a stream has the message."""
+    line.require_up()
+    return await line.nc.jetstream().publish(
+        subject, payload, REPLY_SECONDS, headers={"Nats-Msg-Id": message_id}
+    )
+
+
+class Puller:
+    """Takes a consumer's messages one at a time.
+
+    nats-py's `fetch` gives up just as the broker does, and so can strand a message that was on its way.
+    """
+
+    def __init__(self, line: Line, consumer: Consumer) -> None:
+        self.line, self.consumer = line, consumer
+        self.has_more = False
+        self._inbox = line.nc.new_inbox()
+        self._replies: asyncio.Queue[Msg] = asyncio.Queue()
+
+    async def open(self) -> None:
+        self._ack_wait = (await ensure_consumer(self.line, self.consumer))["ack_wait"] / NANOSECONDS
+        await self.line.subscribe(self._inbox, self._replies.put)
+
+    async def pull(self, seconds: float = PULL_SECONDS) -> Msg | None:
+        self.has_more = False
+        while not self._replies.empty():
+            if (late := self._replies.get_nowait()).reply:
+                return late
+        request = encode({"batch": 1, "expires": int(seconds * NANOSECONDS)})
+        await self.line.publish(f"$JS.API.CONSUMER.MSG.NEXT.{self.consumer.path}", request, self._inbox)
+        try:
+            async with asyncio.timeout(seconds + 1):
+                reply = await self._replies.get()
+        except TimeoutError:
+            reply = None
+        if reply is not None and reply.reply:
+            self.has_more = reply.metadata.num_pending > 0
+            return reply
+        if reply is None or (reply.headers or {}).get("Status") not in ("404", "408"):
+            if await check_consumer(self.line, self.consumer) is None:
+                raise BrokerUnavailable(f"The consumer {self.consumer.name} was deleted.")
+            await asyncio.sleep(seconds)
+        return None
+
+    async def report_progress(self, message: Msg) -> None:
+        """Keeps the broker from delivering the message again, until this is cancelled."""
+        with suppress(*FAULTS):
+            while True:
+                await asyncio.sleep(self._ack_wait / 3)
+                await self.line.publish(message.reply, Msg.Ack.Progress)
+
+    @asynccontextmanager
+    async def in_progress(self, message: Msg) -> AsyncIterator[None]:
+        reports = self.line.start(self.report_progress(message))
+        try:
+            yield
+        finally:
+            reports.cancel()
+
+
+async def acknowledge(line: Line, message: Msg) -> None:
+    line.require_up()
+    await line.nc.request(message.reply, Msg.Ack.Ack, REPLY_SECONDS)

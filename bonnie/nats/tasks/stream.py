@@ -1,0 +1,122 @@
+"""Tasks on JetStream: pull, run, save the result, publish it, and only then acknowledge."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+
+from nats.aio.msg import Msg
+from nats.js.errors import APIError, NoStreamResponseError
+
+from bonnie.errors import ConfigError
+from bonnie.nats.connection import FAULTS, Line
+from bonnie.nats.loop import in_thread
+from bonnie.nats.service import Trouble
+from bonnie.nats.tasks import jetstream, messages
+from bonnie.nats.tasks.intake import StreamIntake
+from bonnie.nats.tasks.jetstream import Consumer, Puller
+from bonnie.nats.tasks.subjects import digest
+from bonnie.runner.runtime import Core
+from bonnie.values import Json
+
+GLANCE_SECONDS = 0.005  # a pull's wait while some consumer is known to have messages
+LONGEST_MESSAGE_ID = 200
+
+
+class StreamTasks:
+    """The deliveries that come over one line. It lives on the loop."""
+
+    def __init__(
+        self,
+        line: Line,
+        core: Core,
+        intake: StreamIntake,
+        *,
+        concurrency: int,
+        result_subject: str,
+        sender: str,
+    ) -> None:
+        self._line, self._core, self._intake = line, core, intake
+        self._result_subject, self._sender = result_subject, sender
+        self._result_limit = line.nc.max_payload
+        # It is fair, so the consumers take turns at a free slot and tasks cannot starve answers.
+        self._slots = asyncio.Semaphore(concurrency)
+        self._pullers: list[Puller] = []
+        self._running: set[asyncio.Task[None]] = set()
+        self._is_closing = False
+        self._trouble = Trouble("A JetStream message stays unacknowledged")
+
+    async def open(self, consumers: Sequence[Consumer], result_stream: Json | None) -> None:
+        if result_stream and result_stream.get("max_msg_size", 0) > 0:
+            self._result_limit = min(self._result_limit, result_stream["max_msg_size"])
+        self._pullers = [Puller(self._line, consumer) for consumer in consumers]
+        for puller in self._pullers:
+            await puller.open()
+        for puller in self._pullers:
+            self._track(self._line.start(self._pull(puller)))
+
+    async def close(self) -> None:
+        """At a stop, a turn that still ends is published, and a running tool keeps its message."""
+        self._is_closing = True
+        self._core.hub.wake_all()
+        while self._running:
+            await asyncio.wait(self._running)
+
+    def _track(self, task: asyncio.Task[None]) -> None:
+        self._running.add(task)
+        task.add_done_callback(self._running.discard)
+
+    @property
+    def _takes_work(self) -> bool:
+        return not self._is_closing and not self._core.stopping.is_set()
+
+    async def _pull(self, puller: Puller) -> None:
+        while self._takes_work:
+            # A slot comes first, so that no agent holds a task that another could be running.
+            await self._slots.acquire()
+            message = None
+            try:
+                if self._takes_work:
+                    is_busy = any(each.has_more for each in self._pullers)
+                    message = await puller.pull(GLANCE_SECONDS if is_busy else jetstream.PULL_SECONDS)
+            finally:
+                if message is None:
+                    self._slots.release()
+            if message is not None:
+                self._track(self._line.start(self._deliver(puller, message)))
+
+    async def _deliver(self, puller: Puller, message: Msg) -> None:
+        try:
+            if not self._takes_work:  # it came for a pull from before the stop
+                with suppress(*FAULTS):
+                    await self._line.publish(message.reply, Msg.Ack.Nak)
+                return
+            async with puller.in_progress(message):
+                if result := await in_thread(self._intake.settle, message, self._is_lost):
+                    await self.publish(result, self._result_id(message))
+                    await jetstream.acknowledge(self._line, message)
+                    self._trouble.over()
+        except NoStreamResponseError:
+            self._trouble.note(
+                ConfigError(f"No stream takes {self._result_subject}. Create one for the results.")
+            )
+        except FAULTS as error:
+            if self._line.is_up:
+                self._trouble.note(error)
+        finally:
+            self._slots.release()
+
+    def _is_lost(self) -> bool:
+        return not self._line.is_up or (self._is_closing and not self._core.stopping.is_set())
+
+    async def publish(self, result: Json, message_id: str) -> None:
+        line, subject = self._line, self._result_subject
+        try:
+            await jetstream.store(line, subject, messages.fitted(result, self._result_limit), message_id)
+        except APIError as error:
+            if error.err_code != jetstream.MESSAGE_TOO_LARGE:  # a limit that the agent could not know
+                raise
+            await jetstream.store(line, subject, messages.fitted(result, 0), message_id)
+
+    def _result_id(self, message: Msg) -> str:
+        spelled = f"bonnie.nats.{self._sender}.input.{str(message.metadata.sequence.stream).encode().hex()}"
+        return spelled if len(spelled) <= LONGEST_MESSAGE_ID else f"bonnie.nats.sha256.{digest(spelled)}"

@@ -1,0 +1,1 @@
+"""Discord without Flask: `api` calls it, and `events` reads what it sends."""

@@ -1,0 +1,189 @@
+"""Discord's HTTP API."""
+
+import hashlib
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property, partial
+from typing import Any
+
+from bonnie.journal import Journal
+from bonnie.platforms import markup, web
+from bonnie.platforms.background import Errands
+from bonnie.platforms.base import Part, Platform
+from bonnie.platforms.discord.tokens import LIFE_SECONDS, Deferred, Tokens
+from bonnie.platforms.downloads import Downloads
+from bonnie.platforms.errors import PlatformError, Refused, TryLater
+from bonnie.platforms.payload import Payload
+from bonnie.protocols import Fetched
+from bonnie.stopping import Stop
+from bonnie.store.transaction import Transaction
+from bonnie.values import Destination, Json, Principal, present
+from bonnie.version import VERSION
+
+NO_PINGS: Json = {"allowed_mentions": {"parse": []}}
+NO_PREVIEWS = 4  # a message flag
+NONCE_SECONDS = 120  # Discord says "a few minutes"
+ACK_SECONDS = 3  # until then Discord may not yet have seen the deferral
+SWEEP_SECONDS = 10
+LATE = "This is taking a while, or waits for an answer. The reply will be posted in this channel."
+MERGED = "Answered together with the next message."
+
+_STYLES = {"yes": 3, "no": 4, "": 2}
+_ARCHIVED = "50083"
+_NO_ACCESS = ("10003", "50001", "50013")
+
+
+class DiscordApi(web.Rest):
+    def __init__(self, api_url: str, token: str) -> None:
+        self._url, self._token = api_url, token
+
+    def request(self, method: str, path: str, **options: Any) -> Any:
+        headers = {"User-Agent": f"DiscordBot (bonnie, {VERSION})"} | options.pop("headers", {})
+        if not path.startswith("/webhooks/"):
+            headers["Authorization"] = f"Bot {self._token}"
+        response = web.request(method, f"{self._url}/{path.lstrip('/')}", headers=headers, **options)
+        reply, status = Payload.parse(response.content), response.status_code
+        if status < 300:
+            return reply.value
+        cause = reply["code"].id
+        said = reply["message"].text[:200].removeprefix(f"{status}: ")
+        message = f"Discord answered {status}: {said}" + (cause and f" ({cause})")
+        seconds = reply["retry_after"].seconds or web.retry_after(response.headers)
+        raise web.fault(status, message, seconds=seconds, cause=cause)
+
+
+class DiscordPlatform(Platform):
+    name = "discord"
+    max_length = 2000
+    target_pattern = r"[0-9]{1,20}"
+    target_example = "a channel's or a thread's numeric ID"
+    has_buttons = can_edit = drops_repeats = True
+    activity_seconds = 8.0  # typing lasts ten
+
+    api_url: str
+    bot_token: str
+    journal: Journal
+    errands: Errands
+
+    @cached_property
+    def client(self) -> DiscordApi:
+        return DiscordApi(self.api_url, self.bot_token)
+
+    @cached_property
+    def tokens(self) -> Tokens:
+        return Tokens(self.bot_token)
+
+    def api(self, destination: Destination | None) -> DiscordApi:
+        return self.client
+
+    def render(self, markdown: str) -> str:
+        return markup.discord_markdown(markdown)
+
+    def mention(self, principal: Principal) -> str:
+        return f"<@{principal.id}>"
+
+    def send(self, part: Part) -> Json:
+        with self.journal.read() as db:
+            kept = [self.tokens.find(db, each["interaction"]) for each in part.answering]
+        live = [
+            each for each in kept if each and each.webhook and each.created_at > time.time() - LIFE_SECONDS
+        ]
+        if part.is_first and live:
+            for earlier in live[:-1]:
+                with suppress(PlatformError):
+                    self._resolve(earlier, {"content": MERGED} | NO_PINGS)
+            try:
+                return _receipt(self._resolve(live[-1], _message(part)), is_deferred=True)
+            except Refused as error:
+                if error.http_status == 404 and time.time() < live[-1].created_at + ACK_SECONDS:
+                    raise TryLater(str(error), seconds=0.3) from None
+        try:
+            return self._post(part)
+        except Refused as error:
+            if not live or error.cause not in _NO_ACCESS:
+                raise
+        # A command can be used where the bot may not post. Its token can, but has no nonce.
+        return self._create(live[-1].webhook, part, may_repeat=bool(part.unsure_since))
+
+    def _post(self, part: Part) -> Json:
+        may_have_gone_by_token = part.is_first and bool(part.answering)
+        nonce_protects = not may_have_gone_by_token and part.unsure_since > time.time() - NONCE_SECONDS
+        return self._create(
+            f"/channels/{part.target}/messages",
+            part,
+            may_repeat=bool(part.unsure_since) and not nonce_protects,
+            nonce=hashlib.sha256(part.id.encode()).hexdigest()[:25],
+            enforce_nonce=True,
+        )
+
+    def _create(self, path: str, part: Part, *, may_repeat: bool, **fields: Any) -> Json:
+        posted = self.client.post(path, json=_message(part.marked() if may_repeat else part) | fields)
+        return _receipt(posted) | present(is_marked=may_repeat)
+
+    def _resolve(self, deferred: Deferred, message: Json) -> Any:
+        return self.client.patch(f"{deferred.webhook}/messages/@original", json=message)
+
+    def edit(self, part: Part, receipt: Json) -> None:
+        channel = f"/channels/{part.target}"
+        edit = partial(
+            self.client.patch, f"{channel}/messages/{receipt['id']}", json=_message(part) | {"components": []}
+        )
+        try:
+            try:
+                edit()
+            except Refused as error:
+                if error.cause != _ARCHIVED:
+                    raise
+                self.client.patch(channel, json={"archived": False})
+                edit()
+        except Refused as error:
+            if error.cause not in ("10008", *_NO_ACCESS):  # where the bot cannot edit, a press itself does
+                raise
+
+    def on_ended(self, tx: Transaction, answering: Sequence[Json]) -> None:
+        for each in answering:
+            self.tokens.forget(tx, each["interaction"])
+
+    def sweep_tokens(self, stop: Stop) -> None:
+        """End the wait of each deferred reply whose token is about to run out."""
+        with self.journal.read() as db:
+            expiring = self.tokens.older_than(db, time.time() - LIFE_SECONDS)
+        if expiring:
+            with self.journal.transaction() as tx:
+                for deferred in expiring:
+                    self.tokens.forget(tx, deferred.id)
+            self.errands.offer(partial(self._say_late, expiring))
+        stop.sleep(SWEEP_SECONDS)
+
+    def _say_late(self, expiring: Sequence[Deferred]) -> None:
+        for deferred in expiring:
+            if deferred.webhook and deferred.created_at > time.time() - LIFE_SECONDS - 60:
+                with suppress(PlatformError):
+                    # Part of a reply may be there already, and must not be written over.
+                    if not Payload(self.client.get(f"{deferred.webhook}/messages/@original"))["content"]:
+                        self._resolve(deferred, {"content": LATE} | NO_PINGS)
+
+    def show_activity(self, destination: Destination, answering: Sequence[Json], is_working: bool) -> None:
+        if is_working and not answering:  # a deferred reply is its own sign of life
+            self.client.post(f"/channels/{destination.target}/typing")
+
+    def fetch(self, reference: Json, stop: Stop) -> Fetched:
+        downloads = Downloads(self.api_url, ["cdn.discordapp.com", "media.discordapp.net"])
+        return downloads.fetch(reference.get("files", ()), stop)
+
+
+def _message(part: Part) -> Json:
+    buttons = [
+        {"type": 2, "style": _STYLES[style], "label": label, "custom_id": value}
+        for label, value, style in part.buttons
+    ]
+    rows = [{"type": 1, "components": buttons[at : at + 5]} for at in range(0, len(buttons), 5)]
+    return {"content": part.text, "flags": NO_PREVIEWS} | NO_PINGS | present(components=rows)
+
+
+def _receipt(message: Any, *, is_deferred: bool = False) -> Json:
+    posted = Payload(message)
+    # A resolved reply keeps the time of its deferral, which is older than what it now says.
+    shown_at = posted["edited_timestamp" if is_deferred else "timestamp"].time
+    return {"id": posted["id"].id} | present(order=shown_at and [shown_at])

@@ -1,0 +1,50 @@
+"""The tokens of deferred replies. Inputs and posts hold only the interaction's ID."""
+
+import base64
+import hashlib
+from typing import NamedTuple
+
+from cryptography.fernet import Fernet, InvalidToken
+
+from bonnie.store.transaction import Reader, Transaction
+
+LIFE_SECONDS = 14 * 60  # Discord allows fifteen minutes; the last one is for saying that the reply is late
+
+
+class Deferred(NamedTuple):
+    id: str
+    webhook: str  # the path that holds the token, or nothing if it cannot be read any more
+    created_at: float
+
+
+class Tokens:
+    """Sealed with a key made from the bot's token, which the journal never holds."""
+
+    def __init__(self, bot_token: str) -> None:
+        key = hashlib.sha256(b"bonnie discord tokens\0" + bot_token.encode()).digest()
+        self._seal = Fernet(base64.urlsafe_b64encode(key))
+
+    def keep(self, tx: Transaction, interaction_id: str, webhook: str) -> None:
+        sealed = self._seal.encrypt(webhook.encode())
+        tx.execute(
+            "INSERT INTO discord_tokens VALUES (?, ?, ?) ON CONFLICT DO NOTHING",
+            (interaction_id, sealed, tx.now),
+        )
+
+    def find(self, db: Reader, interaction_id: str) -> Deferred | None:
+        row = db.one("SELECT * FROM discord_tokens WHERE interaction_id = ?", (interaction_id,))
+        return self._open(*row) if row else None
+
+    def older_than(self, db: Reader, time: float) -> list[Deferred]:
+        return [
+            self._open(*row) for row in db.all("SELECT * FROM discord_tokens WHERE created_at < ?", (time,))
+        ]
+
+    def forget(self, tx: Transaction, interaction_id: str) -> None:
+        tx.execute("DELETE FROM discord_tokens WHERE interaction_id = ?", (interaction_id,))
+
+    def _open(self, interaction_id: str, sealed: bytes, created_at: float) -> Deferred:
+        try:
+            return Deferred(interaction_id, self._seal.decrypt(sealed).decode(), created_at)
+        except InvalidToken:  # the bot's token was changed meanwhile
+            return Deferred(interaction_id, "", created_at)

@@ -1,0 +1,1 @@
+"""GitHub without Flask: `api` calls it, and `events` reads what it sends."""

@@ -1,0 +1,50 @@
+"""GitHub never retries a webhook, so Bonnie asks again for those that failed."""
+
+import time
+from collections import defaultdict
+from collections.abc import Container
+from contextlib import suppress
+
+from bonnie.journal import Journal
+from bonnie.platforms.errors import CannotTell, Refused
+from bonnie.platforms.github.app import App
+from bonnie.platforms.payload import Payload
+from bonnie.stopping import Stop
+
+FACT = "github_deliveries_settled_until"
+KEPT_SECONDS = 3 * 24 * 3600  # by GitHub
+OVERLAP_SECONDS = 600  # a delivery is listed some time after it is made, and clocks differ
+LOOK_SECONDS = 120
+MOST_TRIES = 10
+PAGES = 100
+
+
+def redeliver(app: App, journal: Journal, events: Container[str], stop: Stop) -> None:
+    """One look at GitHub's list, and the wait until the next."""
+    began = time.time()
+    with journal.read() as db:
+        since = max(db.fact(FACT) or 0, began - KEPT_SECONDS)
+    tries: defaultdict[str, list[Payload]] = defaultdict(list)  # newest first
+    with suppress(CannotTell):
+        for delivery in map(Payload, app.pages("/app/hook/deliveries", most=PAGES)):
+            stop.check()
+            if delivery["delivered_at"].time < since:
+                break
+            if delivery["event"].text in events:
+                tries[delivery["guid"].text].append(delivery)
+    failed = [
+        each[-1]
+        for each in tries.values()
+        if len(each) < MOST_TRIES
+        and not any(200 <= one["status_code"].number < 300 for one in each)
+        # Without its first try in view, it was given up or mended at an earlier look.
+        and not each[-1]["redelivery"]
+    ]
+    failed.sort(key=lambda delivery: (delivery["delivered_at"].time, delivery["id"].number))
+    for delivery in failed:
+        stop.check()
+        with suppress(Refused):
+            app.post(f"/app/hook/deliveries/{delivery['id'].id}/attempts")
+    with journal.transaction() as tx:
+        tx.set_fact(FACT, min([began - OVERLAP_SECONDS, *(each["delivered_at"].time for each in failed)]))
+    stop.sleep(LOOK_SECONDS)

@@ -1,0 +1,1 @@
+"""Slack without Flask: `api` calls it, and `events` reads what it sends."""

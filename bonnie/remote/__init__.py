@@ -1,1 +1,0 @@
-"""The run API from another process: its routes, the requests that carry them, and their replies."""

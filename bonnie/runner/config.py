@@ -1,0 +1,158 @@
+"""What an agent is made of, and how that is settled for one turn."""
+
+import inspect
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+from bonnie.errors import ConfigError
+from bonnie.protocols import ChatModel, Source, ToolSpec, Workspaces
+from bonnie.redaction import scrub
+from bonnie.threads import ending_forks
+from bonnie.tools.function import from_function
+from bonnie.tools.subagent import Subagent, delegate_tool
+from bonnie.tools.tool import Approval, Tool, ToolSet
+from bonnie.values import Limits, Principal, Run, Usage
+
+# Bounded, because a `tools` function may make new closures for every turn.
+_tool_for = lru_cache(maxsize=1024)(from_function)
+_delegate_to = lru_cache(maxsize=64)(delegate_tool)
+
+
+@dataclass(frozen=True, eq=False)
+class Profile:
+    """The main agent or a subagent. `instructions` and `tools` may be functions of run and caller."""
+
+    model: ChatModel
+    instructions: str | Callable[[Run, Principal], str]
+    tools: Sequence[Any] | Callable[[Run, Principal], Iterable[Any]]
+    built_in: Sequence[Any] = ()  # offered whatever `tools` says
+    appendix: str = ""  # follows the instructions
+
+
+@dataclass(frozen=True)
+class Kit:
+    """A profile, settled for one turn."""
+
+    model: ChatModel
+    system: str
+    tools: Mapping[str, Tool]
+    specs: tuple[ToolSpec, ...]
+    limits: Limits
+
+
+@dataclass(kw_only=True)
+class Setup:
+    """Everything of the agent's own that the runner uses."""
+
+    main: Profile
+    limits: Limits
+    subagent_profile: Callable[[Subagent, Profile], Profile]
+    sources: dict[str, Source] = field(default_factory=dict)
+    workspaces: Workspaces | None = None
+    before_model: Callable[[Run, Principal], str | None] | None = None
+    on_usage: Callable[[Run, Principal, Usage], object] | None = None
+    redelivery_seconds: float = 300  # how long a new owner holds a broker's turn
+    # Entered around each call of the host's code.
+    host_context: Callable[[], AbstractContextManager[Any]] = nullcontext
+    tool_sets: dict[int, ToolSet] = field(default_factory=dict)  # those used so far, to be closed
+
+    @property
+    def differs_by_caller(self) -> bool:
+        chosen = (self.main.tools, self.main.instructions, self.limits.for_turn, self.before_model)
+        return any(map(callable, chosen))
+
+    def call_host(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        with self.host_context(), ending_forks():
+            result = function(*arguments)
+        if inspect.iscoroutine(result):  # it is true, so an access rule would admit everyone
+            result.close()
+            raise TypeError(f"{result.__qualname__} is async. Give a plain function.")
+        return result
+
+    def kit(self, subagent_path: str, run: Run, principal: Principal) -> Kit:
+        """Runs the host's functions, so it is never called in a transaction."""
+        profile = self._profile(subagent_path, run, principal)
+        entries = self._entries(profile, run, principal)
+        self.tool_sets.update({id(each): each for each in entries if _is_tool_set(each)})
+        tools = collect_tools(entries)
+        instructions = profile.instructions
+        if callable(instructions):
+            instructions = _require(
+                "instructions", self.call_host(instructions, run, principal), str | None, "text"
+            )
+        system = scrub("\n\n".join(filter(None, [instructions, profile.appendix])))
+        limits = self.limits
+        if limits.for_turn:
+            limits = _require(
+                "limits", self.call_host(limits.for_turn, run, principal), Limits, "Limits(...)"
+            )
+        return Kit(profile.model, system, tools, tuple(tool.spec for tool in tools.values()), limits)
+
+    def approval_of(self, name: str, subagent_path: str, run: Run, principal: Principal) -> Approval | None:
+        """The approval that a tool has now. It starts no tool server, so any process may ask."""
+        entries = self._entries(self._profile(subagent_path, run, principal), run, principal)
+        if tool := collect_tools(entries, connect=False).get(name):
+            return tool.approval
+        found = [each.approval_of(name) for each in entries if hasattr(each, "approval_of")]
+        found = list(filter(None, found))
+        # Without connecting, there is no telling which of two servers has the tool.
+        return found[0] if found and all(each == found[0] for each in found) else None
+
+    def _profile(self, subagent_path: str, run: Run, principal: Principal) -> Profile:
+        profile = self.main
+        for name in filter(None, subagent_path.split("/")):
+            offered = self._entries(profile, run, principal)
+            found = [each for each in offered if isinstance(each, Subagent) and each.name == name]
+            if not found:
+                raise ConfigError(f"The agent no longer has a subagent named {name}.")
+            profile = self.subagent_profile(found[0], profile)
+        return profile
+
+    def _entries(self, profile: Profile, run: Run, principal: Principal) -> list[Any]:
+        chosen = profile.tools
+        if callable(chosen):
+            choose = chosen
+            chosen = self.call_host(
+                lambda: list(_require("tools", choose(run, principal), Iterable, "a list"))
+            )
+        return [*chosen, *profile.built_in]
+
+
+def _require(setting: str, returned: Any, kind: Any, wanted: str) -> Any:
+    if not isinstance(returned, kind):
+        raise ConfigError(f"The {setting}= function returned {type(returned).__name__}. Return {wanted}.")
+    return returned
+
+
+def _is_tool_set(entry: Any) -> bool:
+    return callable(getattr(entry, "tools", None)) and not isinstance(entry, Subagent)
+
+
+def collect_tools(entries: Iterable[Any], *, connect: bool = True) -> dict[str, Tool]:
+    """The tools by name. Without `connect`, sets that have a server to start are passed over."""
+    found: list[Tool] = []
+    subagents = []
+    for entry in entries:
+        if isinstance(entry, Subagent):
+            subagents.append(entry)
+        elif _is_tool_set(entry):
+            if connect or not hasattr(entry, "close"):
+                found += entry.tools()
+        elif isinstance(entry, Tool):
+            found.append(entry)
+        else:
+            found.append(_tool_for(entry) if isinstance(entry, Hashable) else from_function(entry))
+    if subagents:
+        _require_unique("subagents", [each.name for each in subagents])
+        found.append(_delegate_to(tuple(subagents)))
+    _require_unique("tools", [tool.name for tool in found])
+    return {tool.name: tool for tool in found}
+
+
+def _require_unique(what: str, names: list[str]) -> None:
+    if len(set(names)) < len(names):
+        twice = next(name for name in names if names.count(name) > 1)
+        raise ConfigError(f"Two {what} are named {twice}. Rename one of them.")

@@ -1,0 +1,86 @@
+"""A run's event stream: its saved records, with live events in between."""
+
+import heapq
+import time
+from collections.abc import Callable, Iterator
+from datetime import UTC, datetime
+
+from bonnie import wire
+from bonnie.errors import JournalUnavailable
+from bonnie.journal import Journal
+from bonnie.runner.events.bus import Hub, Live
+from bonnie.runner.state.questions import as_suspend
+from bonnie.store.transaction import Reader, Record
+from bonnie.values import Event
+
+PAGE = 500  # records read at a time, so that a long replay holds little memory
+POLL_SECONDS = 3  # covers a lost ring
+PACE_SECONDS = 0.025  # lets deltas gather, so that many go out in one write
+
+
+def follow(
+    journal: Journal, hub: Hub, run_id: str, cursor: int, ended: Callable[[], bool]
+) -> Iterator[list[Event]]:
+    """Batches of the events past the cursor, and an empty batch at least every second.
+
+    Ends when `ended()` says so, when the reader falls too far behind, or when the journal fails.
+    """
+    position = cursor
+    with hub.subscribe(run_id, live=True) as subscription:
+        catching_up, polled_at = True, time.monotonic()
+        while not subscription.dropped:
+            last_round = ended()
+            live, until = hub.take(subscription)
+            fresh = [_live_event(each) for each in live if each.seq > cursor and each.seq >= position]
+            while catching_up or last_round or position < until:
+                try:
+                    with journal.read() as db:
+                        bound = position + PAGE if catching_up or last_round else min(position + PAGE, until)
+                        records = db.records(run_id, position, bound)
+                        saved = [event for each in records if (event := saved_event(db, run_id, each))]
+                except JournalUnavailable:
+                    return
+                if not records:
+                    break
+                position, is_last_page = records[-1].seq, len(records) < PAGE
+                del records  # a stalled reader need not hold them
+                passed = [event for event in fresh if event.seq <= position]
+                fresh = fresh[len(passed) :]
+                yield list(heapq.merge(saved, passed, key=lambda event: event.seq))
+                if is_last_page:
+                    break
+            yield fresh
+            if last_round:
+                return
+            if live:
+                time.sleep(PACE_SECONDS)
+            is_quiet = not subscription.wait(1)
+            if catching_up := is_quiet and time.monotonic() > polled_at + POLL_SECONDS:
+                polled_at = time.monotonic()
+
+
+def _live_event(live: Live) -> Event:
+    at = datetime.fromtimestamp(live.time, UTC)
+    return Event(live.run_id, live.seq, live.type, at, live.turn_id, data=live.data)
+
+
+def saved_event(db: Reader, run_id: str, record: Record) -> Event | None:
+    at = datetime.fromtimestamp(record.time, UTC)
+    seq, turn_id, data = record.seq, record.turn_id, record.data
+    match record.type:
+        case "state":
+            return Event(run_id, seq, "run_state", at, turn_id, state=data["state"])
+        case "turn":
+            return Event(run_id, seq, "run_turn", at, turn_id)
+        case "cancel":
+            return Event(run_id, seq, "run_cancel_requested", at, turn_id)
+        case "suspend":
+            return Event(
+                run_id, seq, "run_suspend", at, turn_id, data["prompt"], data=wire.suspend(as_suspend(data))
+            )
+        case "resume":
+            return Event(run_id, seq, "run_resume", at, text=data.get("text", ""))
+        case "response":
+            (reply,) = db.records(run_id, data["reply"] - 1, data["reply"])
+            return Event(run_id, seq, "run_response", at, turn_id, reply.data.get("text", ""))
+    return None

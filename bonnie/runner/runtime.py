@@ -1,0 +1,111 @@
+"""What the channels of one agent share: its journal, its bell and its way in."""
+
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from bonnie.errors import NotFound
+from bonnie.journal import Journal
+from bonnie.protocols import Service
+from bonnie.runner.config import Setup
+from bonnie.runner.events.bus import Hub
+from bonnie.runner.executor import Pool
+from bonnie.runner.state.admission import Admitted, admit
+from bonnie.store import inbox, outbox, runs
+from bonnie.store.rejections import Strangers
+from bonnie.store.transaction import Transaction
+from bonnie.values import Input, Run, new_id
+
+POLL_SECONDS = 1  # covers a lost ring
+
+
+class Core:
+    def __init__(self, journal: Journal, setup: Setup) -> None:
+        self.journal = journal
+        self.setup = setup
+        self.hub = Hub()
+        self.strangers = Strangers(journal)
+        self.services: dict[str, Service] = {}  # run by the owner, in this order
+        self.stopping = threading.Event()  # this process is shutting down
+        self.pool: Pool | None = None  # while this process owns the journal
+        journal.on_ring = self.hub.ring
+
+    def is_executing(self, run_id: str) -> bool:
+        return (pool := self.pool) is not None and pool.is_executing(run_id)
+
+    def hold(self, run_id: str) -> None:
+        """Stop a broker's turn at its next step, until `recovery.release`."""
+        if pool := self.pool:
+            pool.hold(run_id)
+
+    def admit(self, given: Input) -> Admitted:
+        """Returns once the input is on disk, and not before."""
+        with self.journal.transaction() as tx:
+            return admit(tx, given, self.setup.limits)
+
+    def hand_off(self, tx: Transaction, given: Input, *, opens_thread: bool, root_text: str = "") -> Admitted:
+        """Start work at `given.reply_to`: in the conversation there, or in a thread that is yet to be.
+
+        Such a thread has the target `<target>/new-<ID>` until the receipt for its root moves it.
+        """
+        if given.key and (seen := inbox.seen(tx, given.key)):
+            return Admitted("duplicate", *seen)
+        assert given.reply_to is not None
+        to = given.reply_to
+        target = (
+            f"{to.target}/new-{new_id()}"
+            if opens_thread
+            else outbox.current_target(tx, to.channel, to.target)
+        )
+        to = replace(to, target=target)
+        # A message, unlike chat, never answers a question; as a submission it waits behind one.
+        work = replace(given, kind="message", policy="queue", submission=True, reply_to=to)
+        admitted = admit(
+            tx, replace(work, channel=to.channel, address=f"{to.channel}/{target}"), self.setup.limits
+        )
+        if opens_thread:
+            outbox.queue(tx, outbox.Post(destination=to, kind="root", text=root_text, run_id=admitted.run_id))
+        return admitted
+
+    def wait(
+        self,
+        run_id: str,
+        input_id: str,
+        *,
+        seconds: float = float("inf"),
+        abandoned: Callable[[], bool] = lambda: False,
+    ) -> Run:
+        """The outcome of an input's turn. Short of that, the run as it stands.
+
+        That is so when the input is held behind a question, the time is up, or this process stops.
+        """
+        deadline = time.monotonic() + seconds
+        with self.hub.subscribe(run_id) as subscription:
+            while True:
+                is_stopping = self.stopping.is_set() and not self.is_executing(run_id)
+                with self.journal.read() as db:
+                    row = inbox.find(db, run_id, input_id)
+                    if row is None:
+                        raise NotFound(f"The run {run_id} was deleted.")
+                    if row.ended_at is not None:
+                        return row.result()
+                    remaining = deadline - time.monotonic()
+                    gives_up = is_stopping or remaining <= 0 or abandoned()
+                    if gives_up or row.state == "queued":
+                        run = runs.get(db, run_id).view()
+                        if is_stopping and run.state in ("running", "interrupted"):
+                            return replace(run, state="interrupted", response="")
+                        if gives_up or run.state == "waiting":
+                            return run
+                subscription.wait(min(remaining, 0.05 if self.stopping.is_set() else POLL_SECONDS))
+
+    def wait_for_rest(self, run_id: str, *, seconds: float, abandoned: Callable[[], bool]) -> None:
+        """Until the run is in no turn, for a turn that answers no input."""
+        deadline = time.monotonic() + seconds
+        with self.hub.subscribe(run_id) as subscription:
+            while (remaining := deadline - time.monotonic()) > 0:
+                with self.journal.read() as db:
+                    if not runs.get(db, run_id).in_turn or abandoned() or self.stopping.is_set():
+                        return
+                subscription.wait(min(remaining, POLL_SECONDS))

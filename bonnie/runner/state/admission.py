@@ -1,0 +1,179 @@
+"""The one way in: deduplicate, resolve the address, apply the dispatch rule, save."""
+
+from dataclasses import dataclass, replace
+
+from bonnie.errors import (
+    BadRequest,
+    Conflict,
+    Forbidden,
+    RunActive,
+    RunNotWaiting,
+    RunRetired,
+    RunWaiting,
+    UnknownTurnPolicy,
+)
+from bonnie.redaction import scrub
+from bonnie.runner.state import lifecycle, questions
+from bonnie.runner.state.questions import Decision
+from bonnie.store import inbox, outbox, runs
+from bonnie.store.runs import RunRow
+from bonnie.store.transaction import Transaction
+from bonnie.values import Answer, Input, Limits
+
+CONTROLS = {
+    "new": "start a fresh conversation",
+    "cancel": "stop the work in progress, or withdraw the question",
+    "clear": "forget what was said, and keep the conversation's files",
+    "compact": "summarise the older messages",
+    "help": "list these controls",
+}
+
+
+@dataclass(frozen=True)
+class Admitted:
+    """`outcome` is started, steered, queued, answered, control or duplicate."""
+
+    outcome: str
+    run_id: str = ""
+    input_id: str = ""
+    notice: str = ""  # a control's immediate reply; already in the outbox if the input had `reply_to`
+
+
+def admit(tx: Transaction, given: Input, limits: Limits) -> Admitted:
+    """Decides from the journal alone. A refusal raises, and leaves the key unused."""
+    if given.key and (seen := inbox.seen(tx, given.key)):
+        return Admitted("duplicate", *seen)
+    given = _scrubbed(given)
+    run = runs.get(tx, given.run_id) if given.run_id else None
+    if run is None and given.address:
+        run = runs.at(tx, given.address)
+    if run is not None and run.state == "retired":
+        raise RunRetired(f"The run {run.id} is retired. Start a new one.")
+    if given.kind in CONTROLS:
+        admitted = _control(tx, run, given)
+    elif given.kind == "answer":
+        admitted = _answer(tx, run, given)
+    elif run is not None and given.kind == "chat" and _is_answer(tx, run, given):
+        admitted = _answer(tx, run, replace(given, answers=[Answer(given.text)]))
+    else:
+        admitted = _message(tx, run, given, limits)
+    if given.key:
+        inbox.remember(tx, given.key, admitted.run_id, admitted.input_id)
+    return admitted
+
+
+def _scrubbed(given: Input) -> Input:
+    texts = [given.text, given.title, given.speaker, *given.context, *(each.text for each in given.answers)]
+    if list(map(scrub, texts)) == texts:
+        return given
+    return replace(
+        given,
+        text=scrub(given.text),
+        title=scrub(given.title),
+        speaker=scrub(given.speaker),
+        context=[scrub(line) for line in given.context],
+        answers=[replace(answer, text=scrub(answer.text)) for answer in given.answers],
+    )
+
+
+def check_policy(policy: str, *, submission: bool = False) -> str:
+    allowed = ("queue", "reject", "steer") if submission else ("steer", "queue")
+    if policy and policy not in allowed:
+        raise UnknownTurnPolicy(f"The policy {policy[:40]!r} is unknown. Use {' or '.join(allowed)}.")
+    return policy or allowed[0]
+
+
+def _message(tx: Transaction, run: RunRow | None, given: Input, limits: Limits) -> Admitted:
+    policy = check_policy(given.policy, submission=given.submission)
+    if not (given.text.strip() or given.files or given.fetch):
+        raise BadRequest("text is blank.")
+    if run is not None:
+        refuse_subagent(run)
+    inbox.require_room(tx, limits.inbox)
+    if run is None:
+        run = runs.create(
+            tx, given.new_run_id, channel=given.channel, address=given.address, owner=given.principal.name
+        )
+    if not run.turn_id:
+        run.title, run.kind = given.title, scrub(given.conversation_kind)
+    if given.submission and run.barred:
+        raise RunRetired(f"The run {run.id} takes no more submissions: its work was cancelled for good.")
+    if policy == "reject" and (run.job or run.state == "waiting"):
+        raise RunActive(f"The run {run.id} is busy, and the policy is reject.")
+    if run.state == "waiting" and given.kind == "message" and not given.submission:
+        raise RunWaiting(f"The run {run.id} is waiting for an answer. Respond to it, or cancel it.")
+    # A schema is for one reply, and a stopping turn has none: neither can be steered.
+    steers = policy == "steer" and run.in_turn and not run.cancelling and given.output_schema is None
+    row = inbox.prepare(tx, run, given, "message", "steer" if steers else "queue")
+    lifecycle.offer(tx, run, row)
+    if steers and run.job == "children":
+        run.make_ready(tx)
+    outcome = "started" if row.state == "running" else "steered" if steers else "queued"
+    return Admitted(outcome, run.id, row.id)
+
+
+def refuse_subagent(run: RunRow) -> None:
+    """Words sent straight to it would pass by its parent, and by the approval of a delegation."""
+    if run.subagent:
+        raise Conflict(f"The run {run.id} is a subagent's, and takes work only from its parent.")
+
+
+def _is_answer(tx: Transaction, run: RunRow, given: Input) -> bool:
+    """Chat text answers a question only if its writer may, and could have seen it."""
+    if not run.question or not given.text.strip() or questions.refusal(run.question, given.principal):
+        return False
+    return given.question_id == run.question["id"] and not _has_expired(tx, run)
+
+
+def _has_expired(tx: Transaction, run: RunRow) -> bool:
+    return bool(run.question and run.question.get("expires_at", float("inf")) <= tx.now)
+
+
+def _answer(tx: Transaction, run: RunRow | None, given: Input) -> Admitted:
+    if not given.answers or not any(each.text.strip() or each.approved is not None for each in given.answers):
+        raise BadRequest("responses needs an entry with text or approved.")
+    if run is None or (question := run.question) is None:
+        raise RunNotWaiting("The run is not waiting for an answer.")
+    if (
+        any(answer.turn_id not in ("", question["turn_id"]) for answer in given.answers)
+        or given.question_id != question["id"]
+    ):
+        raise RunNotWaiting("That question is settled. The run is now waiting on another.")
+    if _has_expired(tx, run):
+        raise RunNotWaiting("The question has expired.")
+    if reason := questions.refusal(question, given.principal):
+        raise Forbidden(reason)
+    decision = questions.decide(question, given.answers)
+    row = inbox.prepare(tx, run, replace(given, text=decision.text), "answer", "queue")
+    lifecycle.resume(tx, run, decision, given.principal, row)
+    return Admitted("answered", run.id, row.id)
+
+
+def reject_expired(tx: Transaction) -> None:
+    for run in runs.expired(tx, tx.now):
+        lifecycle.resume(tx, run, Decision("expired", "rejected: nobody approved it in time"), None, None)
+
+
+def _control(tx: Transaction, run: RunRow | None, given: Input) -> Admitted:
+    if given.kind == "help":
+        notice = "\n".join(f"- `/{name}`: {effect}" for name, effect in CONTROLS.items())
+    elif given.kind == "new":
+        if run is not None:
+            lifecycle.retire(tx, run)
+        notice = "A fresh conversation starts with your next message."
+    elif run is None:
+        notice = "There is no conversation here yet."
+    elif given.kind == "cancel":
+        notice = "Cancellation is requested." if run.in_turn or run.question else "Nothing is running."
+    else:
+        row = inbox.prepare(tx, run, given, given.kind, "queue")
+        lifecycle.offer(tx, run, row)
+        return Admitted("control", run.id, row.id)
+    run_id = run.id if run else ""
+    if given.reply_to is not None:
+        post = outbox.Post(destination=given.reply_to, kind="notice", text=notice, run_id=run_id)
+        post.answering = [given.receipt] if given.receipt else []
+        outbox.queue(tx, post)
+    if run is not None and given.kind == "cancel":
+        lifecycle.cancel(tx, run)  # after its reply is queued, so that "Cancelled." comes second
+    return Admitted("control", run_id, notice=notice)

@@ -1,0 +1,292 @@
+"""Admits what people say and press on a chat channel. Each function is part of one transaction."""
+
+from dataclasses import dataclass, replace
+
+from bonnie.errors import Forbidden, RunNotWaiting
+from bonnie.platforms import wording
+from bonnie.platforms.base import Heard, Press
+from bonnie.platforms.quotes import unformatted
+from bonnie.redaction import scrub
+from bonnie.runner.state import typed_answers
+from bonnie.runner.state.admission import CONTROLS, Admitted, admit
+from bonnie.runner.state.questions import APPROVING_WORDS, NOBODY
+from bonnie.store import inbox, outbox, rejections, runs
+from bonnie.store.outbox import Post
+from bonnie.store.transaction import Reader, Transaction
+from bonnie.values import Answer, Destination, Input, Limits, Principal, present
+
+NO_TEXT = "(no text)"
+STALE = "That question is no longer open."
+TITLE_BYTES = 60
+
+
+class QuestionInFlight(Exception):
+    """The text may answer a question whose receipt is about to be saved."""
+
+
+@dataclass(frozen=True)
+class Arrival:
+    """What the journal held when a message arrived. That, and no clock, says what its writer could see."""
+
+    question_id: str  # of the conversation's open question
+    sent: frozenset[str]  # the IDs of the question posts that had been delivered here
+    run_ids: frozenset[str]  # the runs whose questions it might answer
+
+
+@dataclass(frozen=True)
+class Door:
+    """One channel's way in."""
+
+    channel: str
+    policy: str
+    limits: Limits
+    replies: bool  # False on a channel that only receives
+
+    def arrival(self, db: Reader, heard: Heard) -> Arrival:
+        run = runs.at(db, f"{self.channel}/{outbox.current_target(db, self.channel, heard.target)}")
+        question_id = run.question["id"] if run and run.question else ""
+        posts = outbox.asking(db, run.id, question_id) if run and question_id else []
+        if typed_answers.SHORT_ANSWER.fullmatch(typed_answers.own_words(heard)):
+            for target in filter(None, (heard.target, heard.parent)):
+                posts += outbox.asked_from_elsewhere(db, self.channel, target)
+        return Arrival(
+            question_id,
+            frozenset(post.id for post in posts if post.state == "sent"),
+            frozenset([*(post.run_id for post in posts), *([run.id] if run and question_id else [])]),
+        )
+
+    def pressed_run(self, db: Reader, press: Press) -> str:
+        """The ID of the run whose question the button belongs to, if it is known."""
+        post = outbox.question_post(db, press.value.partition("|")[0])
+        return post.run_id if post else ""
+
+    def is_expected(self, db: Reader, heard: Heard, patient: bool) -> bool:
+        """Whether a message that does not address the bot is for it all the same."""
+        is_bound = runs.at(db, f"{self.channel}/{heard.target}") is not None
+        return is_bound or bool(self._asked_from_elsewhere(db, heard, patient))
+
+    def hear(
+        self, tx: Transaction, heard: Heard, sender: Principal, arrival: Arrival, patient: bool
+    ) -> Admitted:
+        """The outcome is one of `admit`'s, or `refused`. If `patient`, may raise `QuestionInFlight`."""
+        given = self._input(tx, heard, sender)
+        if seen := inbox.seen(tx, given.key):
+            return Admitted("duplicate", *seen)
+        run = runs.at(tx, given.address)
+        if run is None and heard.first_fetch:
+            given = replace(given, fetch=(given.fetch or {}) | heard.first_fetch)
+        if given.kind != "chat":
+            return admit(tx, given, self.limits)
+        question = run and run.question
+        if found := self._asked_from_elsewhere(tx, heard, patient, only_named=bool(question)):
+            return self._answer_elsewhere(tx, given, heard, found, arrival, patient)
+        given = replace(given, question_id=arrival.question_id)
+        if run and question and (to := given.reply_to):
+            post = outbox.asked_in(tx, run.id, question["id"], to)
+            if post is None and heard.kind == "dm":  # its threads are one conversation
+                post = _asked_in_any_thread(tx, run.id, question["id"], to)
+            is_open = question["kind"] == "question"  # any text or file answers it, a forwarded one too
+            says_something = (
+                (heard.text.strip() or heard.files) if is_open else typed_answers.own_words(heard)
+            )
+            is_answer = says_something and post and _was_shown(post, heard, arrival, patient)
+            if is_answer and post and typed_answers.is_verdict(heard):
+                if doubt := typed_answers.doubt(tx, heard, post):
+                    return self._not_counted(tx, given, heard, doubt)
+                given = given if is_open else replace(given, text=scrub(typed_answers.verdict(heard)))
+            elif is_answer and post and typed_answers.doubt(tx, heard, post):
+                is_answer = False
+            given = replace(given, question_id=question["id"] if is_answer else "")
+            if is_answer and question.get("approvers") == []:
+                outbox.queue(tx, Post(destination=to, kind="notice", text=NOBODY, run_id=run.id))
+        admitted = admit(tx, given, self.limits)
+        if admitted.outcome == "answered" and heard.files:
+            # An answer is a tool's result, which carries no files; they follow it as a message.
+            files = replace(
+                given, key="", text="(the files sent with that answer)", policy="steer", receipt=None
+            )
+            admit(tx, files, self.limits)
+        return admitted
+
+    def press(self, tx: Transaction, press: Press, sender: Principal) -> Admitted:
+        key = f"{self.channel}:press:{press.id}"
+        if seen := inbox.seen(tx, key):
+            return Admitted("duplicate", *seen)
+        given = Input(
+            channel=self.channel, key=key, principal=sender, address=f"{self.channel}/{press.target}"
+        )
+        post = outbox.question_post(tx, press.value.partition("|")[0])
+        # A thread's post is pressed in its channel or chat, which the target's first piece names.
+        if (
+            post is None
+            or post.destination.channel != self.channel
+            or post.destination.target.partition("/")[0] != press.target.partition("/")[0]
+            or (answer := wording.pressed(post, press.value)) is None
+        ):
+            return self.refuse(tx, given, STALE)
+        if typed_answers.is_double_click(tx, post):
+            return self.refuse(tx, given, typed_answers.TOO_SOON)
+        return self._answer(tx, given, post, answer)
+
+    def refuse(self, tx: Transaction, given: Input, reason: str) -> Admitted:
+        rejections.note(
+            tx, self.channel, "refused", reason, address=given.address, sender=given.principal.name
+        )
+        return Admitted("refused", notice=reason)
+
+    def _not_counted(self, tx: Transaction, given: Input, heard: Heard, reason: str) -> Admitted:
+        """Tell the sender in the conversation, since typed text has no private reply."""
+        self.refuse(tx, given, reason)
+        inbox.remember(tx, given.key, "", "")
+        if given.reply_to:
+            answering = [heard.receipt] if heard.receipt else []
+            outbox.queue(
+                tx, Post(destination=given.reply_to, kind="notice", text=reason, answering=answering)
+            )
+        return Admitted("control")
+
+    def _input(self, db: Reader, heard: Heard, sender: Principal) -> Input:
+        target = outbox.current_target(db, self.channel, heard.target)
+        text = scrub(heard.text).strip()  # here, since the title may cut a secret in two
+        name = " ".join(heard.sender_name.replace('"', "'").split())[:80]
+        given = Input(
+            channel=self.channel,
+            kind="chat",
+            text=text or NO_TEXT,
+            address=f"{self.channel}/{target}",
+            key=f"{self.channel}:{heard.id}",
+            policy=self.policy,
+            principal=sender,
+            speaker="" if heard.kind == "dm" else sender.name + (name and f', who goes by "{name}"'),
+            context=heard.context,
+            title=text.partition("\n")[0][:TITLE_BYTES].encode()[:TITLE_BYTES].decode(errors="ignore"),
+            conversation_kind=heard.kind,
+            fetch=heard.fetch | present(files=list(heard.files)) or None,
+            reply_to=Destination(
+                self.channel, heard.reply_target or target, installation_id=heard.installation_id
+            )
+            if self.replies and not heard.is_private
+            else None,
+            receipt=heard.receipt,
+        )
+        if heard.is_event:
+            return replace(given, kind="message", policy="queue", submission=True, speaker="")
+        if (word := unformatted(text).lower())[:1] == "/" and word[1:] in CONTROLS:
+            return replace(given, kind=word[1:], fetch=None)  # type: ignore[arg-type]
+        return given
+
+    def _asked_from_elsewhere(
+        self, db: Reader, heard: Heard, patient: bool, *, only_named: bool = False
+    ) -> list[tuple[Post, Answer]]:
+        """The questions of other conversations that this text could answer.
+
+        People talk of other things where those are asked, so only an option's own words count.
+        """
+        if not (match := typed_answers.SHORT_ANSWER.fullmatch(typed_answers.own_words(heard))):
+            return []
+        word, number, reason = match[1].lower(), match[2], match[3]
+        here = outbox.asked_from_elsewhere(db, self.channel, heard.target)
+        above = outbox.asked_from_elsewhere(db, self.channel, heard.parent) if heard.parent else []
+        replied_to = [
+            post
+            for post in (*here, *above)
+            if heard.replying_to and any(each.get("id") == heard.replying_to for each in post.receipts)
+        ]
+        if number:
+            posts = [post for post in (*here, *above) if post.number == int(number)]
+        elif replied_to:
+            posts = replied_to
+            word = "approve" if word in APPROVING_WORDS else "reject" if word == "no" else word
+        elif only_named:
+            posts = []
+        elif heard.replying_to:
+            # It replies to some other post, or to one whose receipt is not saved yet.
+            if any(map(_is_in_flight, (*here, *above))) and patient:
+                raise QuestionInFlight
+            posts = here if heard.parent else []
+        else:
+            posts = here + above
+        if reason and word != "reject":
+            return []
+        answer = Answer(reason, approved=False) if reason else Answer(word)
+        return [(post, answer) for post in posts if word in (post.question or {}).get("options", ())]
+
+    def _answer_elsewhere(
+        self,
+        tx: Transaction,
+        given: Input,
+        heard: Heard,
+        found: list[tuple[Post, Answer]],
+        arrival: Arrival,
+        patient: bool,
+    ) -> Admitted:
+        shown = [each for each in found if _was_shown(each[0], heard, arrival, patient)]
+        if not shown:
+            refused = self.refuse(tx, given, "That was sent before the question was shown here.")
+            inbox.remember(tx, given.key, "", "")
+            return refused
+        shown = [each for each in shown if typed_answers.fits_quote(heard, each[0])] or shown[:1]
+        if len(shown) == 1 and (doubt := typed_answers.doubt(tx, heard, shown[0][0])):
+            return self._not_counted(tx, given, heard, doubt)
+        if len(shown) > 1:
+            numbers = ", ".join(str(post.number) for post, _ in shown[:20])
+            notice = f"Several requests are open here. Add the number of the one that you mean: {numbers}."
+            admitted = Admitted("control")
+            inbox.remember(tx, given.key, "", "")
+        else:
+            admitted = self._answer(tx, given, *shown[0])
+            notice = "Your answer is recorded." if admitted.outcome == "answered" else ""
+            if admitted.notice == NOBODY:
+                notice = NOBODY
+        if notice and given.reply_to:
+            answering = [heard.receipt] if heard.receipt else []
+            outbox.queue(
+                tx, Post(destination=given.reply_to, kind="notice", text=notice, answering=answering)
+            )
+        return admitted
+
+    def _answer(self, tx: Transaction, given: Input, post: Post, answer: Answer) -> Admitted:
+        run = runs.find(tx, post.run_id)
+        if run is None or run.question is None or post.question is None:
+            return self.refuse(tx, given, STALE)
+        answering = Input(
+            channel=self.channel,
+            kind="answer",
+            key=given.key,
+            principal=given.principal,
+            run_id=run.id,
+            question_id=post.question["id"],
+            answers=[replace(answer, turn_id=post.question["turn_id"])],
+        )
+        try:
+            return admit(tx, answering, self.limits)
+        except RunNotWaiting:
+            return self.refuse(tx, given, STALE)
+        except Forbidden as error:
+            return self.refuse(tx, given, str(error))
+
+
+def _asked_in_any_thread(db: Reader, run_id: str, question_id: str, where: Destination) -> Post | None:
+    for post in outbox.asking(db, run_id, question_id):
+        to = post.destination
+        if to.channel == where.channel and to.target.partition("/")[0] == where.target.partition("/")[0]:
+            return post
+    return None
+
+
+def _is_in_flight(post: Post) -> bool:
+    return post.state == "pending" and bool(post.unsure) and len(post.receipts) == len(post.parts or ()) - 1
+
+
+def _was_shown(post: Post, heard: Heard, arrival: Arrival, patient: bool) -> bool:
+    """Whether the question was there before the message was written.
+
+    The platform's own order decides where it has one: a webhook may come late, and so may a receipt.
+    """
+    if patient and _is_in_flight(post):
+        raise QuestionInFlight
+    if post.state != "sent":
+        return False
+    if heard.order and (order := post.receipts[-1].get("order")):
+        return list(heard.order) > list(order)
+    return post.id in arrival.sent

@@ -1,0 +1,101 @@
+"""Child runs: starting them, waiting for them, and cancelling a tree."""
+
+import hashlib
+
+from bonnie.errors import BadRequest, Conflict, RunRetired
+from bonnie.redaction import scrub
+from bonnie.runner.state import lifecycle
+from bonnie.store import inbox, runs
+from bonnie.store.runs import RunRow
+from bonnie.store.transaction import Reader, Transaction
+from bonnie.values import Child, Input, Json, Usage
+
+# Cancels and wake-ups walk the tree inside one transaction, on Python's stack.
+DEEPEST_TREE = 100
+
+
+def start(
+    tx: Transaction,
+    parent: RunRow,
+    key: str,
+    given: Input,
+    *,
+    background: bool = False,
+    subagent: str = "",
+    inherited: Json | None = None,
+) -> RunRow:
+    """Create the child with its first input. The same key returns the same child."""
+    if not key or not given.text.strip():
+        raise BadRequest("A child needs a key and text.")
+    child_id = "child-" + hashlib.sha256(f"{parent.id}\0{key}".encode()).hexdigest()
+    if existing := runs.find(tx, child_id):
+        return existing
+    if parent.state == "retired" or parent.barred:
+        raise RunRetired(f"The run {parent.id} is closed, and takes no more children.")
+    if parent.state == "cancelled" or parent.cancelling:
+        raise Conflict(f"The run {parent.id} is cancelled. Send it a message before giving it children.")
+    if depth(tx, parent) >= DEEPEST_TREE:
+        raise BadRequest(f"Children may be nested {DEEPEST_TREE} deep.")
+    parent.has_children = True
+    child = runs.create(
+        tx,
+        child_id,
+        channel=parent.channel,
+        owner=parent.owner,
+        title=subagent,
+        parent_id=parent.id,
+        child_key=scrub(key),
+        background=background,
+        awaited=not background,
+        subagent=subagent or parent.subagent,
+    )
+    row = inbox.prepare(tx, child, given, "message", "queue", f"{child_id}-input")
+    row.body |= {"text": scrub(given.text), "submission": True, **(inherited or {})}
+    lifecycle.offer(tx, child, row)
+    return child
+
+
+def describe(child: RunRow) -> Child:
+    return Child(child.id, child.parent_id or "", child.child_key, bool(child.background))
+
+
+def depth(db: Reader, run: RunRow) -> int:
+    return len(ancestors(db, run))
+
+
+def ancestors(db: Reader, run: RunRow) -> list[str]:
+    found = []
+    while run.parent_id and (parent := runs.find(db, run.parent_id)):
+        found.append(parent.id)
+        run = parent
+    return found
+
+
+def spend(tx: Transaction, run: RunRow, usage: Usage) -> None:
+    """Count tokens at once in each run that delegated the work, so that a cancel loses none."""
+    run.add_usage(usage)
+    parent = runs.find(tx, run.parent_id) if run.subagent and run.awaited and run.parent_id else None
+    if parent and parent.subagent != run.subagent:
+        spend(tx, parent, usage)
+
+
+def is_busy(child: RunRow) -> bool:
+    return child.job is not None or child.state == "waiting"
+
+
+def failure(child: RunRow) -> str:
+    """Why a finished child gave no answer, or nothing if it gave one."""
+    if child.state == "completed" or is_busy(child):
+        return ""
+    return f"failed: {child.error}" if child.state == "failed" else f"was {child.state}."
+
+
+def cancel_owned(tx: Transaction, run: RunRow, *, include_background: bool) -> None:
+    """Cancel the descendants, then the run, and bar more work under them for good."""
+    run.barred = True
+    lifecycle.abort_queued(tx, run, "The work was cancelled before your message was handled.")
+    for child in runs.children(tx, run):
+        if include_background or not child.background:
+            child.awaited = False
+            cancel_owned(tx, child, include_background=include_background)
+    lifecycle.cancel(tx, run)

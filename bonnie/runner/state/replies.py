@@ -1,0 +1,138 @@
+"""What a run puts in the outbox, in the same transaction as the change that it reports."""
+
+from bonnie.store import inbox, outbox
+from bonnie.store.inbox import InputRow
+from bonnie.store.outbox import Post, PostKind
+from bonnie.store.runs import RunRow
+from bonnie.store.transaction import Reader, Record, Transaction
+from bonnie.values import Destination, Json, Principal, present
+
+TASK_CHANNEL = "nats"
+
+CANCELLED = "Cancelled."
+CLEARED = "Cleared. This conversation now remembers nothing."
+COMPACTED = "Compacted. The older messages are now a summary."
+RESET = "The conversation was reset before your message was handled. Please send it again."
+
+
+def expect(run: RunRow, row: InputRow, *, only_known: bool = False) -> None:
+    """Note that the turn's reply is owed where this input came from.
+
+    An answer adds no place of its own: one given in an approvers' channel must not draw the reply there.
+    """
+    if not (place := row.body.get("reply_to")):
+        return
+    receipts = [row.body["receipt"]] if "receipt" in row.body else []
+    places = list(run.reply_to or ())
+    for at, known in enumerate(places):
+        if _same(known, place) or f"{place['channel']}/{place['target']}" == run.address:
+            places[at] = known | place | present(answering=[*known.get("answering", ()), *receipts])
+            break
+    else:
+        if not only_known:
+            places.append(place | present(answering=receipts))
+    run.reply_to = places or None
+
+
+def _same(one: Json, other: Json) -> bool:
+    return bool((one["channel"], one["target"]) == (other["channel"], other["target"]))
+
+
+def destination(place: Json) -> Destination:
+    return Destination(place["channel"], place["target"], installation_id=place.get("installation_id"))
+
+
+def send(tx: Transaction, run: RunRow, kind: PostKind, text: str, question: Json | None = None) -> None:
+    if task_id := _unattended_task(tx, run):
+        _queue(tx, run, Destination(TASK_CHANNEL, task_id), kind, text, question, [])
+    if not run.reply_to:
+        return
+    actions = _actions(tx, _since_message(tx, run.id)) if kind == "failure" else ""
+    for place in run.reply_to:
+        _queue(tx, run, destination(place), kind, text, question, place.get("answering", []), actions)
+    run.reply_to = [destination(place).to_json() for place in run.reply_to]
+
+
+def _since_message(db: Reader, run_id: str) -> list[Record]:
+    """The records from the turn that a message began, through the turns of the answers since."""
+    records = db.records(run_id)
+    beginnings = (at for at, each in enumerate(records) if each.type == "turn" and "cause" not in each.data)
+    return records[max(beginnings, default=0) :]
+
+
+def _actions(db: Reader, records: list[Record]) -> str:
+    """`done` if a tool ran well here or in a subagent, `begun` if one only started, else nothing."""
+    succeeded = {each.data["call"] for each in records if each.type == "result" and "error" not in each.data}
+    found = set()
+    for started in (each.data for each in records if each.type == "started"):
+        if "child" in started:
+            found.add(_actions(db, db.records(started["child"])))
+        else:
+            found.add("done" if started["call"] in succeeded else "begun")
+    return next((each for each in ("done", "begun") if each in found), "")
+
+
+def _unattended_task(db: Reader, run: RunRow) -> str:
+    """The ID of the NATS task that this turn carries on, unless a NATS message waits for its outcome."""
+    if run.channel != TASK_CHANNEL or run.parent_id:
+        return ""
+    if any(row.channel == TASK_CHANNEL for row in inbox.running(db, run.id)):
+        return ""
+    return str(_since_message(db, run.id)[0].data.get("task_id", ""))
+
+
+def _home(db: Reader, run: RunRow) -> Json | None:
+    """The chat conversation that the run serves, as its newest post there was addressed."""
+    if not run.address or run.channel in ("http", TASK_CHANNEL):
+        return None
+    for post in reversed(outbox.of_run(db, run.id)):
+        to = post.destination
+        if f"{to.channel}/{(target := outbox.current_target(db, to.channel, to.target))}" == run.address:
+            return to.to_json() | {"target": target}
+    return None
+
+
+def ask(tx: Transaction, run: RunRow, question: Json, preamble: str) -> None:
+    # A question holds up the run's thread, so it is put there even if the turn was begun from outside.
+    if not run.reply_to and (home := _home(tx, run)):
+        run.reply_to = [home]
+    send(tx, run, "question", preamble, question)
+    notify = question.get("notify")
+    if notify and not any(_same(notify, place) for place in run.reply_to or ()):
+        origin = {"elsewhere": True, "asked_in": run.address}
+        _queue(tx, run, destination(notify), "question", "", question | origin, [])
+
+
+def settle(tx: Transaction, run: RunRow, verdict: str, by: Principal | None = None) -> None:
+    """Have each post of the open question show how it ended."""
+    if not run.question or not (run.reply_to or "notify" in run.question):
+        return
+    for post in outbox.asking(tx, run.id, run.question["id"]):
+        if post.destination.channel == TASK_CHANNEL:
+            continue  # a published result cannot be changed
+        ending = present(verdict=verdict, by=by and by.to_json(), post_id=post.id)
+        _queue(tx, run, post.destination, "settled", "", (post.question or {}) | ending, [])
+
+
+def tell(tx: Transaction, row: InputRow, text: str) -> None:
+    """A notice for the sender of one input."""
+    if place := row.body.get("reply_to"):
+        receipts = [row.body["receipt"]] if "receipt" in row.body else []
+        post = Post(destination=destination(place), kind="notice", text=text, run_id=row.run_id)
+        post.answering = receipts
+        outbox.queue(tx, post)
+
+
+def _queue(
+    tx: Transaction,
+    run: RunRow,
+    to: Destination,
+    kind: PostKind,
+    text: str,
+    question: Json | None,
+    answering: list[Json],
+    actions: str = "",
+) -> None:
+    post = Post(destination=to, kind=kind, text=text, question=question, answering=answering, actions=actions)
+    post.run_id, post.turn_id = run.id, run.turn_id
+    outbox.queue(tx, post)

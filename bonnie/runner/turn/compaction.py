@@ -1,0 +1,61 @@
+"""Replaces the older part of a history with a summary."""
+
+from collections.abc import Callable, Sequence
+
+from bonnie.errors import ContextOverflow, ModelError
+from bonnie.runner.state.transcript import Transcript
+from bonnie.values import Message
+
+INSTRUCTIONS = (
+    "Summarise the conversation below for an assistant that will continue it without seeing it."
+    " Keep the requests, decisions, names, numbers and file paths, which actions were carried out and"
+    " with what result, and what is still open. Reply with the summary alone."
+)
+LONGEST_PIECE = 400_000  # characters
+SHORTEST_PIECE = 500
+LONGEST_MESSAGE = 40_000
+
+
+def older_part(transcript: Transcript) -> Sequence[Message]:
+    """What to summarise in mid-turn: the earlier turns, else the turn's earlier steps, else all of it.
+
+    Each cut falls between whole steps. It is empty when only people's new words are left.
+    """
+    history = transcript.history
+    turn_start = next(
+        (at for at, message in enumerate(history) if message.seq >= transcript.origin.first_seq), len(history)
+    )
+    replies = [at for at in range(turn_start, len(history)) if history[at].role == "assistant"]
+    if any(message.seq for message in history[:turn_start]):  # an earlier summary has no seq
+        return history[:turn_start]
+    if len(replies) > 1:
+        return history[: replies[-1]]
+    results = [at for at in range(turn_start, len(history)) if history[at].role == "tool"]
+    return history[: results[-1] + 1] if results else []
+
+
+def summarise(messages: Sequence[Message], ask: Callable[[str], str]) -> str:
+    """Folds the messages into one summary, in pieces that shrink until the model can take them."""
+    remaining = "\n\n".join(map(_as_text, messages))
+    summary, size = "", LONGEST_PIECE
+    while remaining:
+        earlier = f"Summary so far: {summary}\n\n" if summary else ""
+        try:
+            summary = ask(earlier + remaining[:size])
+        except ContextOverflow:
+            if (size := min(size, len(remaining)) // 2) < SHORTEST_PIECE:
+                raise
+        else:
+            remaining = remaining[size:]
+    if not summary.strip():
+        raise ModelError("The model gave an empty summary, so the history was left as it is.")
+    return summary
+
+
+def _as_text(message: Message) -> str:
+    text = message.text
+    if len(text) > LONGEST_MESSAGE:
+        text = f"{text[: LONGEST_MESSAGE // 2]}\n[…]\n{text[-LONGEST_MESSAGE // 2 :]}"
+    calls = [f"[called {call.name}({call.arguments[:2000]})]" for call in message.calls]
+    files = [f"[file {file.filename}]" for file in message.files]
+    return " ".join([f"{message.role}:", text, *calls, *files])

@@ -1,0 +1,173 @@
+"""Takes each occurrence from `pending` to its end. Only the journal's owner runs one."""
+
+import logging
+import threading
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+
+from bonnie.errors import BadRequest, BonnieError, Unavailable
+from bonnie.redaction import describe, scrub, whereabouts
+from bonnie.runner.runtime import Core
+from bonnie.runner.state.admission import admit
+from bonnie.scheduling import progress
+from bonnie.scheduling.definitions import Dispatch, Fire, Schedule, derived_id
+from bonnie.store import occurrences, runs
+from bonnie.store.occurrences import Occurrence, Work
+from bonnie.store.transaction import Transaction
+from bonnie.threads import spawn
+from bonnie.values import Destination, Input
+
+log = logging.getLogger("bonnie")
+
+CALLBACKS_AT_ONCE = 16  # for each schedule, so that a slow one never holds up another
+RETRY_SECONDS = 1
+ROOT_TEXT = "Scheduled task"
+CUT_OFF = "The server stopped during run. Whether it took effect is unknown, and it is not repeated."
+
+# Gives a destination as its channel spells it, and whether work there opens a thread. Raises `BadRequest`.
+Locate = Callable[[Destination], tuple[Destination, bool]]
+
+
+class Keeper:
+    def __init__(
+        self, core: Core, schedules: Mapping[str, Schedule], locate: Locate, wake: Callable[[], None]
+    ) -> None:
+        self._core, self._schedules, self._locate, self._wake = core, schedules, locate, wake
+        self._calls: dict[str, threading.Thread] = {}  # by occurrence
+        self._stopping = threading.Event()
+        self.watched_runs: frozenset[str] = frozenset()
+
+    def look(self) -> None:
+        """Begin what is pending, and save the state of the rest where it has changed."""
+        # Before the read: a call that has ended by now has saved all that it will.
+        self._calls = {key: thread for key, thread in self._calls.items() if thread.is_alive()}
+        with self._core.journal.read() as db:
+            saved = occurrences.unfinished(db)
+            states = [progress.report(db, each).occurrence.state for each in saved]
+        self.watched_runs = frozenset(work.run_id for each in saved for work in each.work)
+        calling = Counter(each.fire.name for each in saved if each.fire.id in self._calls)
+        for occurrence, state in zip(saved, states, strict=True):
+            fire = occurrence.fire
+            if fire.id in self._calls:
+                continue
+            if state != occurrence.state or self._obstacle(occurrence):
+                self._change(fire, self._settle)
+            elif state == "pending" and calling[fire.name] < CALLBACKS_AT_ONCE:
+                calling[fire.name] += 1
+                self._calls[fire.id] = spawn("schedule", partial(self._begin, fire))
+
+    def stop(self) -> None:
+        self._stopping.set()
+        for thread in self._calls.values():
+            thread.join()
+
+    def _obstacle(self, occurrence: Occurrence) -> str:
+        """Why an unfinished occurrence that no thread is working on cannot go on."""
+        if (schedule := self._schedules.get(occurrence.fire.name)) is None:
+            return "The schedule's definition is gone."
+        if schedule.revision != occurrence.revision:
+            return f"The schedule's revision changed from {occurrence.revision!r} to {schedule.revision!r}."
+        return CUT_OFF if occurrence.state == "running" and not occurrence.work else ""
+
+    def _settle(self, tx: Transaction, saved: Occurrence) -> Occurrence:
+        now = progress.report(tx, saved).occurrence
+        if now.state in occurrences.UNFINISHED and (reason := self._obstacle(now)):
+            progress.withdraw(tx, now.work, "Scheduled work was withdrawn, because its schedule changed.")
+            return replace(now, state="failed", error=reason)
+        return now
+
+    def _change(self, fire: Fire, change: Callable[[Transaction, Occurrence], Occurrence]) -> None:
+        with self._core.journal.transaction() as tx:
+            saved = occurrences.find(tx, fire.id)
+            if saved is None or saved.state not in occurrences.UNFINISHED:
+                return
+            occurrences.save(tx, changed := change(tx, saved))
+        level = logging.WARNING if changed.state == "failed" else logging.INFO
+        log.log(level, "schedule=%s occurrence=%s state=%s", fire.name, fire.id, changed.state)
+
+    def _insist(self, fire: Fire, change: Callable[[Transaction, Occurrence], Occurrence]) -> None:
+        """Outlasts a failing journal or a full inbox, so that the host's code is not called again."""
+        while True:
+            try:
+                return self._change(fire, change)
+            except Unavailable:
+                if self._stopping.wait(RETRY_SECONDS):
+                    raise
+
+    def _begin(self, fire: Fire) -> None:
+        schedule = self._schedules[fire.name]
+        try:
+            if reason := self._attempt(schedule, fire):
+                self._insist(fire, lambda tx, saved: replace(saved, state="failed", error=reason))
+        except Unavailable:
+            pass  # the next owner finds the occurrence as it was last saved
+        self._wake()
+
+    def _attempt(self, schedule: Schedule, fire: Fire) -> str:
+        """Returns why the occurrence failed, if it did."""
+        if schedule.run is not None:
+            self._insist(fire, lambda tx, saved: replace(saved, state="running"))
+        try:
+            dispatches = self._core.setup.call_host(schedule.call, fire)
+            placed = [self._placed(each) for each in dispatches]
+        except BonnieError as error:
+            return scrub(str(error))
+        except BaseException as error:  # even a `sys.exit()` ends only this occurrence
+            log.error("schedule=%s occurrence=%s raised %s", fire.name, fire.id, whereabouts(error))
+            return f"{'run' if schedule.run else 'prepare'} raised {describe(error)}"
+        if len(placed) > (room := self._core.setup.limits.inbox):  # no wait would make room for them
+            return f"There are {len(placed)} dispatches, and the inbox holds {room}."
+        try:
+            self._insist(fire, partial(self._save_work, schedule, placed))
+        except Unavailable:
+            raise
+        except Exception as error:
+            return f"The dispatches could not be saved: {describe(error)}"
+        return ""
+
+    def _placed(self, dispatch: Dispatch) -> tuple[Dispatch, bool]:
+        if dispatch.destination is None:
+            return dispatch, False
+        try:
+            destination, opens_thread = self._locate(dispatch.destination)
+        except BadRequest as error:
+            raise BadRequest(f"Dispatch {dispatch.key}: {error}") from None
+        return replace(dispatch, destination=destination), opens_thread
+
+    def _save_work(
+        self, schedule: Schedule, placed: list[tuple[Dispatch, bool]], tx: Transaction, saved: Occurrence
+    ) -> Occurrence:
+        if saved.prepared:  # by a commit that seemed to fail
+            return saved
+        if schedule.run is not None:
+            return replace(saved, prepared=True, state="completed")
+        if not placed:
+            return replace(saved, prepared=True, state="skipped", error="prepare returned no dispatches.")
+        work = [self._admit(tx, saved.fire, *each) for each in placed]
+        return replace(saved, prepared=True, state="running", work=work)
+
+    def _admit(self, tx: Transaction, fire: Fire, dispatch: Dispatch, opens_thread: bool) -> Work:
+        dispatch_id = derived_id(f"{fire.id}/{dispatch.key}", fire.scheduled_at)
+        given = Input(
+            channel="schedule",
+            text=dispatch.text,
+            context=dispatch.context,
+            title=dispatch.title or fire.name,
+            principal=dispatch.principal,
+            reply_to=dispatch.destination,
+            key=f"schedule:{dispatch_id}",
+        )
+        if dispatch.destination is None:
+            admitted = admit(tx, replace(given, new_run_id=dispatch_id), self._core.setup.limits)
+        else:
+            admitted = self._core.hand_off(tx, given, opens_thread=opens_thread, root_text=ROOT_TEXT)
+        return Work(
+            scrub(dispatch.key),
+            dispatch_id,
+            admitted.run_id,
+            admitted.input_id,
+            runs.get(tx, admitted.run_id).seq,
+            dispatch.destination.to_json() if dispatch.destination else None,
+        )

@@ -1,0 +1,232 @@
+"""The inbox: every admitted input, from `queued` through `running` to `done`, `failed` or `aborted`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from bonnie.errors import Overloaded
+from bonnie.runner.state.questions import as_suspend
+from bonnie.store import attachments
+from bonnie.store.runs import RunRow
+from bonnie.store.transaction import Reader, Scan, Transaction, contains, dumps, loads, searchable
+from bonnie.values import ANONYMOUS, Input, Json, Run, Submission, Usage, new_id, present
+
+
+@dataclass(slots=True)
+class InputRow:
+    id: str
+    run_id: str
+    channel: str
+    kind: str  # message, answer, clear or compact
+    policy: str
+    state: str
+    created_at: float
+    ended_at: float | None
+    body: Json
+    # The closing `state` and `turn_id`, and any `response`, `output`, `question`, `error` and `usage`.
+    outcome: Json | None = None
+    number: int = 0  # 0 until it is saved
+
+    def result(self) -> Run:
+        """The run as this input's turn left it."""
+        return as_run(self.run_id, self.outcome or {})
+
+    def submission(self) -> Submission:
+        return Submission(
+            self.id,
+            self.run_id,
+            self.state,
+            self.body.get("text", ""),
+            context=self.body.get("context", ()),
+            request_id=self.body.get("request_id", ""),
+            policy=self.body.get("submission_policy", ""),
+            error=(self.outcome or {}).get("error", "") if self.state == "failed" else "",
+            trace=self.body.get("trace"),
+        )
+
+
+def as_run(run_id: str, outcome: Json) -> Run:
+    return Run(
+        run_id,
+        outcome.get("state", "running"),
+        turn_id=outcome.get("turn_id", ""),
+        response=outcome.get("response", ""),
+        output=outcome.get("output"),
+        suspend=as_suspend(outcome["question"]) if "question" in outcome else None,
+        error=outcome.get("error", ""),
+        usage=Usage(*outcome.get("usage", ())),
+    )
+
+
+def prepare(
+    tx: Transaction, run: RunRow, given: Input, kind: str, policy: str, input_id: str = ""
+) -> InputRow:
+    """The row for an input, not yet saved: `set_state` saves it."""
+    body = present(
+        text=given.text,
+        context=list(given.context),
+        speaker=given.speaker,
+        files=attachments.store(tx, run.id, given.files),
+        fetch=given.fetch,
+        principal=given.principal != ANONYMOUS and given.principal.to_json(),
+        reply_to=given.reply_to and given.reply_to.to_json(),
+        receipt=given.receipt,
+        submission=given.submission,
+        submission_policy=given.submission and given.policy,
+        request_id=given.request_id,
+        trace=given.trace,
+        task_id=given.task_id,
+        from_broker=given.redelivered_by_broker,
+    )
+    if given.output_schema is not None:
+        body["output_schema"] = given.output_schema
+    return InputRow(input_id or new_id(), run.id, given.channel, kind, policy, "queued", tx.now, None, body)
+
+
+def set_state(tx: Transaction, row: InputRow, state: str, outcome: Json | None = None) -> None:
+    row.state, row.outcome = state, outcome
+    row.ended_at = None if state in ("queued", "running") else tx.now
+    ending = (state, row.ended_at, outcome and dumps(outcome), (outcome or {}).get("turn_id", ""))
+    if row.number:
+        tx.execute(
+            "UPDATE inputs SET state = ?, ended_at = ?, outcome = ?, turn_id = ? WHERE number = ?",
+            (*ending, row.number),
+        )
+        tx.ring(row.run_id, "0")
+        return
+    copies = (searchable(row.body.get("text", "")), bool(row.body.get("submission")))
+    (row.number,) = tx.one(
+        "INSERT INTO inputs (id, run_id, channel, kind, policy, created_at, body, text, submission,"
+        " state, ended_at, outcome, turn_id) VALUES (?,?,?,?,?,?,?,?,?,?,?,?,?) RETURNING number",
+        (
+            row.id,
+            row.run_id,
+            row.channel,
+            row.kind,
+            row.policy,
+            row.created_at,
+            dumps(row.body),
+            *copies,
+            *ending,
+        ),
+    )
+
+
+def _select(db: Reader, where: str, parameters: Sequence[Any] = ()) -> list[InputRow]:
+    rows = db.all(
+        "SELECT id, run_id, channel, kind, policy, state, created_at, ended_at, body, outcome, number"
+        f" FROM inputs WHERE {where}",
+        parameters,
+    )
+    return [InputRow(*row[:8], loads(row[8]), row[9] and loads(row[9]), row[10]) for row in rows]  # type: ignore[call-arg]
+
+
+def find(db: Reader, run_id: str, input_id: str) -> InputRow | None:
+    return next(iter(_select(db, "run_id = ? AND id = ?", (run_id, input_id))), None)
+
+
+def by_number(db: Reader, number: int) -> InputRow | None:
+    return next(iter(_select(db, "number = ?", (number,))), None)
+
+
+def every(db: Reader) -> list[InputRow]:
+    return _select(db, "number > 0 ORDER BY number")
+
+
+def of_run(db: Reader, run_id: str) -> list[InputRow]:
+    return _select(db, "run_id = ? ORDER BY number", (run_id,))
+
+
+# Written out in full, since a database uses a partial index only where a query repeats its condition.
+_UNFINISHED = "run_id = ? AND ended_at IS NULL AND state IN ('queued', 'running')"
+
+
+def unfinished(db: Reader, run_id: str, condition: str = "1 = 1", limit: int = 2**62) -> list[InputRow]:
+    """The run's queued and running inputs, oldest first. This reads the whole queue."""
+    return _select(db, f"{_UNFINISHED} AND {condition} ORDER BY number LIMIT ?", (run_id, limit))
+
+
+def has_unfinished(db: Reader, run_id: str) -> bool:
+    return db.one(f"SELECT 1 FROM inputs WHERE {_UNFINISHED} LIMIT 1", (run_id,)) is not None
+
+
+def running(db: Reader, run_id: str) -> list[InputRow]:
+    return _select(db, "run_id = ? AND ended_at IS NULL AND state = 'running' ORDER BY number", (run_id,))
+
+
+def queued(db: Reader, run_id: str, limit: int) -> list[InputRow]:
+    where = "run_id = ? AND ended_at IS NULL AND state = 'queued' ORDER BY number LIMIT ?"
+    return _select(db, where, (run_id, limit))
+
+
+def next_queued(db: Reader, run_id: str) -> InputRow | None:
+    return next(iter(queued(db, run_id, 1)), None)
+
+
+def steers(db: Reader, run: RunRow) -> list[InputRow]:
+    return _select(db, "run_id = ? AND state = 'queued' AND policy = 'steer' ORDER BY number", (run.id,))
+
+
+def queued_clears(db: Reader, run_id: str) -> list[InputRow]:
+    return _select(db, "run_id = ? AND state = 'queued' AND kind = 'clear' ORDER BY number", (run_id,))
+
+
+def submissions(db: Reader, run_id: str) -> list[InputRow]:
+    return _select(db, "run_id = ? AND submission = 1 ORDER BY number", (run_id,))
+
+
+def any_ended_by(db: Reader, run_id: str, turn_id: str) -> bool:
+    """Whether the turn answered an input. It tries the newest first, to end early."""
+    query = "SELECT 1 FROM inputs WHERE run_id = ? AND turn_id = ? ORDER BY id DESC LIMIT 1"
+    return db.one(query, (run_id, turn_id)) is not None
+
+
+def any_begun_after(db: Reader, row: InputRow) -> bool:
+    """Whether a later input of the same run has left the queue."""
+    query = "SELECT 1 FROM inputs WHERE run_id = ? AND number > ? AND state != 'queued' LIMIT 1"
+    return db.one(query, (row.run_id, row.number)) is not None
+
+
+def scan(db: Reader, wanted: Scan) -> list[InputRow]:
+    """With `problems`, this leaves out only what is surely none: the trace judges the rest."""
+    at_address = f"run_id IN (SELECT id FROM runs WHERE {Scan.matches('address')})"
+    can_expire = contains("outcome", """'"expires_at"'""")
+    may_be_a_problem = (
+        f"(state != 'done' OR {can_expire}"
+        " OR run_id IN (SELECT id FROM runs WHERE state IN ('waiting', 'failed')"
+        " UNION SELECT run_id FROM posts WHERE state != 'sent'))"
+    )
+    return _select(db, *wanted.clause("created_at", at_address, may_be_a_problem))
+
+
+_IS_HELD = "EXISTS (SELECT 1 FROM runs WHERE runs.id = inputs.run_id AND runs.state = 'waiting')"
+
+
+def require_room(db: Reader, limit: int) -> None:
+    """Input held behind a question is not counted: nobody's silence may shut the inbox."""
+    backlog = "SELECT 1 FROM inputs WHERE ended_at IS NULL {} LIMIT 1 OFFSET ?"
+    if all(db.one(backlog.format(condition), (limit - 1,)) for condition in ("", f"AND NOT {_IS_HELD}")):
+        raise Overloaded(f"The inbox is full: {limit} inputs are waiting. Try again soon.")
+
+
+def backlog(db: Reader) -> dict[str, tuple[int, float]]:
+    """How many inputs are `queued`, `running`, or `held` behind a question, and when the oldest came."""
+    rows = db.all(
+        f"SELECT CASE WHEN {_IS_HELD} THEN 'held' ELSE state END, count(*), min(created_at)"
+        " FROM inputs WHERE ended_at IS NULL GROUP BY 1"
+    )
+    return {state: (count, oldest) for state, count, oldest in rows}
+
+
+def seen(db: Reader, key: str) -> tuple[str, str] | None:
+    """The run and input IDs under which the key was admitted, if it was."""
+    row: tuple[str, str] | None = db.one("SELECT run_id, input_id FROM input_keys WHERE key = ?", (key,))
+    return row
+
+
+def remember(tx: Transaction, key: str, run_id: str, input_id: str) -> None:
+    tx.execute("INSERT INTO input_keys VALUES (?, ?, ?)", (key, run_id, input_id))
+
+
+def erase(tx: Transaction, run_id: str) -> None:
+    tx.execute("DELETE FROM inputs WHERE run_id = ?", (run_id,))

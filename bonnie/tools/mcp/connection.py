@@ -1,0 +1,286 @@
+"""One connection to an MCP server. The SDK is asynchronous, so each has a thread with an event loop."""
+
+import asyncio
+import concurrent.futures
+import json
+import logging
+import math
+import os
+import threading
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import httpx2
+from mcp import Client, StdioServerParameters
+from mcp.client.stdio import stdio_client
+from mcp.client.streamable_http import streamable_http_client
+from mcp.client.subscriptions import ListenNotSupportedError, SubscriptionLost
+from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
+from mcp_types import (
+    INVALID_PARAMS,
+    METHOD_NOT_FOUND,
+    CallToolResult,
+    Implementation,
+    Tool,
+    ToolListChangedNotification,
+)
+
+from bonnie.errors import ToolError
+from bonnie.redaction import describe, scrub
+from bonnie.settings import for_system
+from bonnie.stopping import Stop
+from bonnie.threads import spawn
+from bonnie.tools.tether import tethered
+from bonnie.values import Json
+from bonnie.version import VERSION
+
+MOST_PAGES = 100
+CLOSE_SECONDS = 10
+REFRESH_SECONDS = 60  # the least time between unprompted listings
+KEY = "bonnie/idempotency_key"
+
+
+def _without_quotation(record: logging.LogRecord) -> bool:
+    record.exc_info = None
+    return True
+
+
+# The SDK's parse errors quote what the server sent, which may be a user's words.
+for _name in ("mcp.client.stdio", "mcp.client.streamable_http"):
+    logging.getLogger(_name).addFilter(_without_quotation)
+# This one logs each request's URL, where many hosted servers want their key. A host's own requests stay.
+logging.getLogger("httpx2").addFilter(lambda record: record.threadName != "bonnie-mcp")
+
+
+class Lost(Exception):
+    """No usable answer came, so the call may have run."""
+
+
+class SessionExpired(Exception):
+    """The server no longer knows this connection, and did not run the call."""
+
+
+def _failure(error: MCPError, status: int) -> Exception:
+    """Only a refusal shows that nothing ran. A gateway's error says nothing of the server behind it."""
+    if status >= 500 or status in (408, 499):
+        return Lost(f"or its gateway answered HTTP {status} ({error})")
+    if status:
+        return ToolError(f"The MCP server refused the call with HTTP {status}: {error}")
+    if error.code in (INVALID_PARAMS, METHOD_NOT_FOUND):
+        return ToolError(f"The MCP server reports an error: {error}")
+    return Lost(f"reports an error: {str(error).rstrip('.')}")
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """A URL with its headers, or a command with its variables."""
+
+    url: str
+    command: list[str]
+    cwd: str
+    values: dict[str, str] = field(repr=False)
+
+
+class Connection:
+    """Connects at once, in the background. It is never reopened: after a fault, another takes over."""
+
+    def __init__(self, endpoint: Endpoint, start_seconds: float) -> None:
+        self.listed: list[Tool] | None = None
+        self.fault = ""  # why it never came up
+        self.settled = threading.Event()  # it is up, or it never will be
+        self._endpoint = endpoint
+        self._client: Client | None = None
+        self._lock = threading.Lock()
+        self._calls = 0
+        self._statuses: dict[str, int] = {}  # the HTTP status of each call in flight, by its key
+        self._is_retired = False
+        self._last_words = b""
+        self._loop = asyncio.new_event_loop()
+        self._deadline: asyncio.Timeout | None = None
+        self._listing = asyncio.Lock()
+        self._stale_at = math.inf
+        self._tasks: set[asyncio.Future[Any]] = set()
+        self._thread = spawn("mcp", lambda: self._run(start_seconds))
+
+    @property
+    def is_usable(self) -> bool:
+        return not self._is_retired and self._thread.is_alive()
+
+    def refresh_if_stale(self) -> None:
+        """For servers that announce nothing. The turn that asks does not wait for the new list."""
+        with self._lock:
+            if not self._is_retired and time.monotonic() >= self._stale_at:
+                self._stale_at = time.monotonic() + REFRESH_SECONDS
+                self._loop.call_soon_threadsafe(self._in_background, self._list)
+
+    def call(self, name: str, arguments: Json, key: str, seconds: float, stop: Stop) -> CallToolResult:
+        with self._lock:
+            if self._is_retired or self._client is None:
+                raise ToolError("The MCP server is starting again. The call was not sent.")
+            request = self._client.call_tool(name, arguments, meta={KEY: key})  # type: ignore[arg-type]
+            self._statuses[key] = 0
+            future = asyncio.run_coroutine_threadsafe(request, self._loop)
+            self._calls += 1
+        try:
+            with stop.waking(future.cancel):
+                return future.result(seconds)
+        except TimeoutError:
+            self._is_retired = True
+            raise Lost(f"gave no answer within {seconds:g} seconds") from None
+        except SessionNotFoundError:
+            self._is_retired = True
+            raise SessionExpired from None
+        except (concurrent.futures.CancelledError, ConnectionClosedError):
+            stop.check()
+            self._is_retired = True
+            raise Lost("was lost during the call") from None
+        except MCPError as error:
+            raise _failure(error, self._statuses.get(key, 0)) from None
+        except Exception as error:
+            raise Lost(f"sent an answer that cannot be used ({type(error).__name__})") from None
+        finally:
+            future.cancel()
+            with self._lock:
+                self._calls -= 1
+                self._statuses.pop(key, None)
+                is_last = self._is_retired and not self._calls
+            if is_last:  # one run's timeout does not cut off the calls of others
+                self.close()
+
+    def close(self) -> None:
+        with self._lock, suppress(RuntimeError):  # the loop has ended already
+            self._is_retired = True
+            self._loop.call_soon_threadsafe(self._end)
+        self._thread.join(CLOSE_SECONDS)
+
+    def _end(self) -> None:
+        self._is_retired = True
+        if self._deadline is not None:
+            with suppress(RuntimeError):  # it is ending already
+                self._deadline.reschedule(0)
+
+    def _run(self, start_seconds: float) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            try:
+                runner.run(self._serve(start_seconds))
+            except (Exception, asyncio.CancelledError) as error:
+                if self.listed is None:
+                    self.fault = self._explain(error, start_seconds)
+            finally:
+                with self._lock:
+                    self._is_retired = True
+                self.settled.set()
+
+    async def _serve(self, start_seconds: float) -> None:
+        async with asyncio.timeout(0 if self._is_retired else start_seconds) as self._deadline:
+            async with AsyncExitStack() as stack:
+                client = Client(
+                    self._over_http() if self._endpoint.url else self._over_stdio(),
+                    client_info=Implementation(name="bonnie", version=VERSION),
+                    message_handler=self._on_message,
+                    cache=None,
+                    # A result that misses its own schema still tells of an action that happened.
+                    validate_tool_results=False,
+                )
+                self._client = await stack.enter_async_context(client)
+                await self._list()
+                if not self._is_retired:
+                    self._deadline.reschedule(None)
+                self.settled.set()
+                self._in_background(self._follow_changes)
+                await asyncio.Future()
+
+    async def _list(self) -> None:
+        assert self._client is not None
+        async with self._listing:  # or an older list could land last
+            tools: dict[str, Tool] = {}
+            cursors: list[str | None] = [None]
+            while len(cursors) <= MOST_PAGES:
+                page = await self._client.list_tools(cursor=cursors[-1])
+                tools |= {each.name: each for each in page.tools}
+                if page.next_cursor in cursors:  # an empty one is a cursor too
+                    break
+                cursors.append(page.next_cursor)
+            self._stale_at = time.monotonic() + max(page.ttl_ms / 1000, REFRESH_SECONDS)
+            if list(tools.values()) != self.listed:
+                self.listed = list(tools.values())
+
+    async def _follow_changes(self) -> None:
+        """Since protocol 2026-07-28, changes are announced only on a stream that the client opens."""
+        assert self._client is not None
+        while True:
+            try:
+                async with self._client.listen(tools_list_changed=True) as changes:
+                    await self._list()  # for a change from before the stream was open
+                    async for _ in changes:
+                        await self._list()
+            except ListenNotSupportedError:
+                return
+            except (MCPError, SubscriptionLost, TimeoutError, ValueError):
+                await asyncio.sleep(REFRESH_SECONDS)
+            await asyncio.sleep(1)
+
+    async def _on_message(self, message: object) -> None:
+        if isinstance(message, ToolListChangedNotification) and self.listed is not None:
+            self._in_background(self._list)
+
+    def _in_background(self, work: Callable[[], Awaitable[None]]) -> None:
+        task = asyncio.gather(work(), return_exceptions=True)  # after a failure the last list stays
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    @asynccontextmanager
+    async def _over_http(self) -> AsyncIterator[Any]:
+        async def note_refusal(response: httpx2.Response) -> None:
+            """The SDK's error leaves the status out, and with it the hint that a token is wrong."""
+            self._last_words = b"HTTP %d" % response.status_code if response.is_error else b""
+            if response.is_error:
+                with suppress(ValueError, LookupError, TypeError, httpx2.StreamError):  # it was not a call
+                    if (
+                        key := json.loads(response.request.content)["params"]["_meta"][KEY]
+                    ) in self._statuses:
+                        self._statuses[key] = response.status_code
+
+        hooks = {"response": [note_refusal]}
+        async with (
+            httpx2.AsyncClient(headers=self._endpoint.values, timeout=None, event_hooks=hooks) as http,
+            streamable_http_client(self._endpoint.url, http_client=http) as streams,
+        ):
+            yield streams
+
+    @asynccontextmanager
+    async def _over_stdio(self) -> AsyncIterator[Any]:
+        command = list(map(for_system, self._endpoint.command))
+        (program, *arguments), variables = tethered(command, self._endpoint.values)
+        server = StdioServerParameters(command=program, args=arguments, env=variables, cwd=self._endpoint.cwd)
+        reading, writing = os.pipe()
+        self._loop.add_reader(reading, self._read_errors, reading)
+        try:
+            with open(writing, "w") as errors:
+                async with stdio_client(server, errors) as streams:
+                    errors.close()
+                    yield streams
+        finally:
+            self._loop.remove_reader(reading)
+            os.close(reading)
+
+    def _read_errors(self, pipe: int) -> None:
+        """The tether holds this pipe, so its end also tells of a server that died between calls."""
+        if not (data := os.read(pipe, 65536)):
+            self._loop.remove_reader(pipe)
+            self._is_retired = True
+            self._loop.call_later(1, self._end)  # its last reply may still be on its way
+        elif self.listed is None:  # after that it may quote users
+            self._last_words = (self._last_words + data)[-8192:]
+
+    def _explain(self, error: BaseException, start_seconds: float) -> str:
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        cause = (
+            f"no answer within {start_seconds:g} seconds" if type(error) is TimeoutError else describe(error)
+        )
+        said = scrub(self._last_words.decode(errors="replace")).strip().rpartition("\n")[2][:300]
+        return f"{cause}. Its last words: {said}" if said else cause

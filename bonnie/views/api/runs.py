@@ -1,0 +1,341 @@
+"""The run, address and submission routes."""
+
+import base64
+import json
+import mimetypes
+import re
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import chain
+from typing import Any
+
+from flask import Response, request, url_for
+
+from bonnie import wire
+from bonnie.api import LONGEST_WAIT, Caller, Sent
+from bonnie.auth import BRIDGE_KEY
+from bonnie.errors import BadRequest, Overloaded
+from bonnie.redaction import scrub
+from bonnie.runner.state.admission import Admitted
+from bonnie.threads import is_short_of_threads
+from bonnie.values import Answer, Event, File, InputKind, Json, Principal, present
+from bonnie.version import VERSION
+from bonnie.views.api.streams import BUSY, may_wait, places, streamed
+from bonnie.views.routing import RETRY_SECONDS, Route, Wiring, json_response, query_number, read_body
+
+CHUNK_BYTES = 64 * 1024
+
+_FILTERS = {
+    "state": (str, "Only runs in this state."),
+    "channel": (str, "Only runs begun on this channel."),
+    "address": (str, "Only runs at this stored address, such as http/desk-7."),
+    "parent_id": (str, "Only this run's children."),
+    "search": (str, "Text to find in the ID, address, title, messages or latest reply."),
+}
+_PAGING = {
+    "limit": (int, "Runs on a page: 1 to 200, by default 50."),
+    "after": (str, "The last page's `next`."),
+}
+_WAIT = {"wait": (float, f"Seconds, at most {LONGEST_WAIT}, to wait for the admitted work to end or park.")}
+_CURSOR = {"cursor": (int, "Serve only the events with a higher `seq`.")}
+
+
+class RunViews:
+    def __init__(self, wiring: Wiring) -> None:
+        self._wiring = wiring
+        self._api = wiring.api
+
+    def routes(self) -> list[Route]:
+        run, address = "/runs/<run_id>", "/addresses/<bonnie_text:address>"
+        turn: dict[str, Any] = {"reply": wire.RunReply, "statuses": (200, 202), "may_be_async": True}
+        return [
+            Route(
+                "GET",
+                "/health",
+                self.health,
+                "Say whether the server can take work",
+                reply=wire.HealthReply,
+                is_public=True,
+            ),
+            Route("GET", "/info", self.info, "Name the agent and its channels", reply=wire.InfoReply),
+            Route(
+                "GET",
+                "/runs",
+                self.list_runs,
+                "List runs, newest first",
+                reply=wire.RunPage,
+                query=_FILTERS | _PAGING,
+            ),
+            Route(
+                "POST", "/runs", self.start, "Start a run, or send to an address", body=wire.StartBody, **turn
+            ),
+            Route("GET", address, self.get_address, "Find the run at an address", reply=wire.BindingReply),
+            Route("POST", address, self.ensure_address, "Bind an address to a run", reply=wire.BindingReply),
+            Route("GET", run, self.get_run, "Read a run", reply=wire.RunReply, query=_WAIT),
+            Route("POST", run, self.send, "Send a message to a run", body=wire.MessageBody, **turn),
+            Route(
+                "GET",
+                f"{run}/snapshot",
+                self.snapshot,
+                "Read a run with its messages",
+                reply=wire.SnapshotReply,
+            ),
+            Route(
+                "GET",
+                f"{run}/stream",
+                self.stream,
+                "Follow a run's events",
+                reply=wire.EventReply,
+                media_type="application/x-ndjson",
+                query=_CURSOR,
+            ),
+            Route(
+                "POST",
+                f"{run}/respond",
+                self.respond,
+                "Answer the open question",
+                body=wire.RespondBody,
+                **turn,
+            ),
+            Route(
+                "POST",
+                f"{run}/cancel",
+                self.cancel,
+                "Stop the turn",
+                body=wire.CancelBody,
+                body_is_optional=True,
+                reply=wire.CancelReply,
+                statuses=(202, 200),
+            ),
+            Route(
+                "POST",
+                f"{run}/reset",
+                self.reset,
+                "Retire the run and free its address",
+                body=wire.ResetBody,
+                body_is_optional=True,
+                statuses=(204,),
+            ),
+            Route("POST", f"{run}/clear", self.clear, "Forget the messages", statuses=(204,)),
+            Route("POST", f"{run}/compact", self.compact, "Summarise the messages", statuses=(204,)),
+            Route(
+                "POST",
+                f"{run}/submissions",
+                self.submit,
+                "Queue durable input",
+                body=wire.SubmissionBody,
+                reply=wire.SubmissionReply,
+                statuses=(202,),
+            ),
+            Route(
+                "GET",
+                f"{run}/submissions",
+                self.list_submissions,
+                "List submissions",
+                reply=list[wire.SubmissionReply],
+            ),
+            Route(
+                "DELETE",
+                f"{run}/submissions/<submission_id>",
+                self.withdraw,
+                "Abort a queued submission",
+                statuses=(204,),
+            ),
+            Route(
+                "POST",
+                f"{run}/children",
+                self.start_child,
+                "Start a child run",
+                body=wire.ChildBody,
+                reply=wire.ChildReply,
+                statuses=(202,),
+            ),
+            Route(
+                "GET", f"{run}/children", self.list_children, "List child runs", reply=list[wire.ChildReply]
+            ),
+            Route(
+                "POST",
+                f"{run}/cancel-owned",
+                self.cancel_owned,
+                "Cancel the run and all that it owns",
+                body=wire.CancelOwnedBody,
+                body_is_optional=True,
+                statuses=(202,),
+            ),
+        ]
+
+    def health(self, caller: Caller) -> Json:
+        self._wiring.core.journal.check_health()
+        if is_short_of_threads():
+            raise Overloaded(
+                "The system refuses to start a thread. Check the limits on processes and memory."
+            )
+        return {"ok": True, "status": "ready"}
+
+    def info(self, caller: Caller) -> Json:
+        return present(agent=self._wiring.name, version=VERSION, channels=["http", *self._wiring.channels])
+
+    def list_runs(self, caller: Caller) -> Json:
+        filters = {name: request.args.get(name, "") for name in (*_FILTERS, "after")}
+        page, following = self._api.page(caller, limit=query_number("limit", 50), **filters)
+        return {"runs": [wire.listed_run(run) for run in page]} | present(next=following)
+
+    def start(self, caller: Caller) -> Response:
+        body = read_body(wire.StartBody)
+        sent = self._sent(body, title=body.title, kind=body.kind)
+        return self._turn(
+            caller,
+            partial(self._api.start, caller, sent, address=body.address, operation_id=body.operation_id),
+        )
+
+    def send(self, caller: Caller, run_id: str) -> Response:
+        return self._turn(
+            caller, partial(self._api.send, caller, run_id, self._sent(read_body(wire.MessageBody)))
+        )
+
+    def respond(self, caller: Caller, run_id: str) -> Response:
+        open_on_arrival = self._api.open_question(run_id)  # the body may be slow to come
+        body = read_body(wire.RespondBody)
+        answers = [Answer(each.text, each.approved, each.turn_id or body.turn_id) for each in body.responses]
+        question_id = body.question_id or open_on_arrival
+        return self._turn(caller, partial(self._api.respond, caller, run_id, answers, question_id))
+
+    def _sent(self, body: wire.MessageBody, **first_turn: str) -> Sent:
+        bridge = request.environ.get(BRIDGE_KEY)
+        claimed = None
+        if body.auth and bridge is None and self._wiring.access.authenticator is None:
+            claim = json.loads(scrub(body.auth.model_dump_json()))
+            claimed = Principal(**claim, verified=False)
+        return Sent(
+            text=body.text,
+            context=body.context,
+            turn_policy=body.turn_policy or (bridge.turn_policy if bridge else ""),
+            files=[_file(at, each) for at, each in enumerate(body.files)],
+            output_schema=body.output_schema and json.loads(scrub(json.dumps(body.output_schema))),
+            claimed=claimed,
+            title=first_turn.get("title", ""),
+            kind=first_turn.get("kind", ""),
+        )
+
+    def _turn(self, caller: Caller, admit: Callable[[], Admitted]) -> Response:
+        """With no thread to spare, the input is still saved, and a turn that is not quick gets 202."""
+        prefer = request.headers.get("Prefer", "")
+        if re.search(r"(^|,)\s*respond-async\s*($|[,;])", prefer, re.IGNORECASE):
+            return self._accepted(admit(), {"Preference-Applied": "respond-async"})
+        with may_wait() as waits:
+            if waits:
+                return json_response(wire.run(self._api.outcome(caller, admit())))
+        admitted = admit()
+        run = self._api.outcome(caller, admitted, places.brief_wait())
+        if run.state not in ("pending", "running", "interrupted") or admitted.outcome in (
+            "steered",
+            "duplicate",
+        ):
+            return json_response(wire.run(run))
+        places.end_brief_waits()
+        return self._accepted(admitted, {"Retry-After": str(RETRY_SECONDS)})
+
+    def _accepted(self, admitted: Admitted, headers: dict[str, str]) -> Response:
+        response = json_response(wire.run(self._api.view(admitted.run_id)), 202)
+        response.headers.update(headers, Location=url_for(".get_run", run_id=admitted.run_id))
+        return response
+
+    def get_address(self, caller: Caller, address: str) -> Json:
+        return _binding(*self._api.binding(caller, address))
+
+    def ensure_address(self, caller: Caller, address: str) -> Json:
+        return _binding(*self._api.ensure(caller, address))
+
+    def get_run(self, caller: Caller, run_id: str) -> Json | Response:
+        if not (wait := request.args.get("wait", "")):
+            return wire.run(self._api.get(caller, run_id))
+        if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,20})?", wait):
+            raise BadRequest("wait must be a number of seconds, 0 or more.")
+        with may_wait() as waits:
+            if waits:
+                return wire.run(self._api.wait(caller, run_id, min(float(wait), LONGEST_WAIT)))
+        response = json_response(wire.run(self._api.get(caller, run_id)))
+        response.headers["Retry-After"] = str(RETRY_SECONDS)
+        return response
+
+    def snapshot(self, caller: Caller, run_id: str) -> Json:
+        return wire.snapshot(self._api.snapshot(caller, run_id))
+
+    def stream(self, caller: Caller, run_id: str) -> Response:
+        batches = self._api.events(caller, run_id, query_number("cursor", 0))
+        chunks = chain.from_iterable(map(_in_chunks, batches))
+        return streamed(chunks, self._api.core.setup.limits.streams, "application/x-ndjson")
+
+    def cancel(self, caller: Caller, run_id: str) -> Response:
+        asked = self._api.cancel(caller, run_id, read_body(wire.CancelBody, optional=True).turn_id)
+        return json_response(wire.cancellation(asked), 202 if asked.status == "requested" else 200)
+
+    def reset(self, caller: Caller, run_id: str) -> None:
+        self._api.reset(caller, run_id, read_body(wire.ResetBody, optional=True).reason)
+
+    def clear(self, caller: Caller, run_id: str) -> None:
+        self._control(caller, run_id, "clear")
+
+    def compact(self, caller: Caller, run_id: str) -> None:
+        self._control(caller, run_id, "compact")
+
+    def _control(self, caller: Caller, run_id: str, kind: InputKind) -> None:
+        with may_wait() as waits:
+            if not waits:
+                raise Overloaded(BUSY)
+            self._api.outcome(caller, self._api.control(caller, run_id, kind))
+
+    def submit(self, caller: Caller, run_id: str) -> Json:
+        self._api.get(caller, run_id, "send")  # these routes look the run up before the body
+        body = read_body(wire.SubmissionBody)
+        trace = present(
+            **{name: scrub(request.headers.get(name, "")) for name in ("traceparent", "tracestate")}
+        )
+        options: Json = body.model_dump(exclude={"text"})
+        return wire.submission(self._api.submit(caller, run_id, body.text, trace=trace, **options))
+
+    def list_submissions(self, caller: Caller, run_id: str) -> list[Json]:
+        return [wire.submission(each) for each in self._api.submissions(caller, run_id)]
+
+    def withdraw(self, caller: Caller, run_id: str, submission_id: str) -> None:
+        self._api.withdraw(caller, run_id, submission_id)
+
+    def start_child(self, caller: Caller, run_id: str) -> Json:
+        self._api.get(caller, run_id, "send")
+        body = read_body(wire.ChildBody)
+        return wire.child(
+            self._api.start_child(caller, run_id, body.key, body.text, background=body.background)
+        )
+
+    def list_children(self, caller: Caller, run_id: str) -> list[Json]:
+        return [wire.child(each) for each in self._api.children(caller, run_id)]
+
+    def cancel_owned(self, caller: Caller, run_id: str) -> None:
+        self._api.get(caller, run_id, "control")
+        body = read_body(wire.CancelOwnedBody, optional=True)
+        self._api.cancel_owned(caller, run_id, include_background=body.include_background)
+
+
+def _in_chunks(events: Iterable[Event]) -> Iterator[bytes]:
+    """Encoded a little at a time, so that a stalled reader holds no copy of its whole backlog."""
+    chunk = bytearray()
+    for event in events:
+        chunk += wire.encode(wire.event(event))
+        if len(chunk) >= CHUNK_BYTES:
+            yield bytes(chunk)
+            chunk.clear()
+    yield bytes(chunk)
+
+
+def _binding(run_id: str, cursor: int) -> Json:
+    return {"run_id": run_id, "cursor": cursor, "state": ""}
+
+
+def _file(at: int, given: wire.FileBody) -> File:
+    try:
+        # The `base64` command breaks its lines.
+        data = base64.b64decode(given.data.replace("\n", "").replace("\r", ""), validate=True)
+    except ValueError:
+        raise BadRequest(f"files.{at}.data is not base64.") from None
+    media_type = given.media_type or mimetypes.guess_type(given.filename)[0] or "application/octet-stream"
+    return File(given.filename or f"file-{at + 1}", media_type, data)

@@ -1,0 +1,115 @@
+"""The schedule routes."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+
+from bonnie import wire
+from bonnie.api import Caller
+from bonnie.cron import Clock, Schedule
+from bonnie.errors import BadRequest, ConfigError, Forbidden, NotFound, Unauthenticated
+from bonnie.values import Destination, Json, Principal
+from bonnie.views.api import schedule_shapes
+from bonnie.views.routing import Route, Wiring, chat_channel, query_number, read_raw
+
+LONGEST_HISTORY = 1000
+USUAL_HISTORY = 100
+
+TriggerAuthorizer = Callable[[Principal, str], bool]
+
+
+def mount_schedules(
+    wiring: Wiring, schedules: Iterable[Schedule], trigger_authorizer: TriggerAuthorizer | None
+) -> None:
+    """Also for an agent with none, whose owner must fail what its former schedules left unfinished."""
+    if trigger_authorizer is not None and not callable(trigger_authorizer):
+        raise ConfigError("trigger_authorizer is not usable. Give a function of (principal, name).")
+    clock = Clock(wiring.core, schedules, partial(_locate, wiring))
+    wiring.core.services["schedules"] = clock
+    if clock.schedules:
+        wiring.clock = clock
+        wiring.routes += ScheduleViews(wiring, clock, trigger_authorizer).routes()
+
+
+def _locate(wiring: Wiring, destination: Destination) -> tuple[Destination, bool]:
+    if not isinstance(destination, Destination) or not isinstance(destination.channel, str):
+        raise BadRequest('The destination is not usable. Give one such as Destination("slack", "C0123").')
+    if destination.channel.startswith("nats"):
+        raise BadRequest("NATS cannot be a destination. Use a chat channel, or none for a background run.")
+    channel = chat_channel(wiring, destination)
+    if destination.channel == "github" and not (destination.installation_id or channel.installation_id):
+        raise BadRequest("GitHub needs an installation ID. Give installation_id= to Destination or GitHub.")
+    return channel.checked(destination), channel.opens_threads
+
+
+class ScheduleViews:
+    def __init__(self, wiring: Wiring, clock: Clock, trigger_authorizer: TriggerAuthorizer | None) -> None:
+        self._api, self._clock, self._trigger_authorizer = wiring.api, clock, trigger_authorizer
+
+    def routes(self) -> list[Route]:
+        about_limit = f"The latest occurrences: 1 to {LONGEST_HISTORY}, by default {USUAL_HISTORY}."
+        return [
+            Route(
+                "GET",
+                "/schedules",
+                self.list_schedules,
+                "List schedules",
+                reply=list[schedule_shapes.DefinitionReply],
+            ),
+            Route(
+                "GET",
+                "/schedules/<name>",
+                self.get_schedule,
+                "Read a schedule with its history",
+                reply=schedule_shapes.ScheduleReply,
+                query={"limit": (int, about_limit)},
+            ),
+            Route(
+                "POST",
+                "/schedules/<name>/trigger",
+                self.trigger_schedule,
+                "Fire a schedule now",
+                body=schedule_shapes.TriggerBody,
+                reply=schedule_shapes.OccurrenceReply,
+            ),
+        ]
+
+    def list_schedules(self, caller: Caller) -> list[Json]:
+        return [schedule_shapes.definition(self._clock.schedules[name]) for name in self._readable(caller)]
+
+    def get_schedule(self, caller: Caller, name: str) -> Json:
+        if name not in self._readable(caller):
+            raise NotFound("There is no such schedule.")
+        if not 1 <= (limit := query_number("limit", USUAL_HISTORY)) <= LONGEST_HISTORY:
+            raise BadRequest(f"limit must be from 1 to {LONGEST_HISTORY}.")
+        may_read = partial(self._api.may, caller, "read")
+        return {
+            "schedule": schedule_shapes.definition(self._clock.schedules[name]),
+            "history": [
+                schedule_shapes.occurrence(each, may_read) for each in self._clock.history(name, limit)
+            ],
+        }
+
+    def trigger_schedule(self, caller: Caller, name: str) -> Json:
+        if self._trigger_authorizer is None:
+            raise NotFound("This agent takes no triggers. Give Bonnie() a trigger_authorizer.")
+        if not self._may_trigger(caller, name):
+            raise Unauthenticated("The agent's trigger_authorizer refuses this caller for this schedule.")
+        self._api.require(caller, "send", None)
+        if name not in self._clock.schedules:
+            raise BadRequest("There is no such schedule.")
+        raw = read_raw(schedule_shapes.MAX_TRIGGER_BODY)
+        body = wire.validate(schedule_shapes.TriggerBody, wire.decode(raw, allow_trailing=False))
+        report = self._clock.trigger(name, id=body.id, scheduled_at=body.moment(), kind=body.kind)
+        return schedule_shapes.occurrence(report, partial(self._api.may, caller, "read"))
+
+    def _may_trigger(self, caller: Caller, name: str) -> bool:
+        rule = self._trigger_authorizer
+        return rule is not None and bool(self._api.core.setup.call_host(rule, caller.principal, name))
+
+    def _readable(self, caller: Caller) -> list[str]:
+        """All, for a caller whom `authorize` lets read in general; else those that they may trigger."""
+        if self._api.may(caller, "read", None):
+            return list(self._clock.schedules)
+        if names := [name for name in self._clock.schedules if self._may_trigger(caller, name)]:
+            return names
+        raise Forbidden("You may not do this: the access rule refuses 'read'.")
