@@ -44,7 +44,7 @@ def park_runs(folder, count):
                 lifecycle.park(tx, run, {"id": "c1", "kind": "question", "prompt": "Which floor?"})
                 tx.flush()
                 tx.rows.clear()
-            tx.rings.clear()
+            tx.notifications.clear()
     journal.close()
     return ids
 

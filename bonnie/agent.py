@@ -21,12 +21,12 @@ from bonnie.auth import Authenticator, Authorize, bearer_token
 from bonnie.errors import ConfigError
 from bonnie.journal import Journal
 from bonnie.models import resolve_model
-from bonnie.node import Owner
+from bonnie.node import Node
 from bonnie.protocols import ChatModel, Workspaces
 from bonnie.redaction import scrub
 from bonnie.runner.approvers import Refresher
-from bonnie.runner.config import Profile, Setup, collect_tools
-from bonnie.runner.runtime import Core
+from bonnie.runner.config import AgentProfile, RunnerConfig, collect_tools
+from bonnie.runner.runtime import Runtime
 from bonnie.tools.human import human_tools
 from bonnie.tools.subagent import Subagent
 from bonnie.values import APP, Destination, Input, Limits, Principal, Run, Usage
@@ -36,7 +36,7 @@ from bonnie.views.api.metrics import metrics_route
 from bonnie.views.api.openapi import openapi_route
 from bonnie.views.api.runs import RunViews
 from bonnie.views.api.schedules import mount_schedules
-from bonnie.views.routing import Wiring, api_blueprint, chat_channel
+from bonnie.views.routing import MountContext, api_blueprint, chat_channel
 
 if TYPE_CHECKING:
     from bonnie.client import Client
@@ -96,19 +96,19 @@ class Bonnie:
         self._human_input = human_input
         self._subagent_profile = lru_cache(maxsize=256)(self._profile_of)
         self._profile = self._main_profile(model, instructions, tools, built_in)
-        setup = Setup(
+        setup = RunnerConfig(
             main=self._profile,
             limits=_as_limits(limits),
             subagent_profile=self._subagent_profile,
             workspaces=sandbox,
             before_model=before_model,
             on_usage=on_usage,
-            host_context=self._host_context,
+            app_context=self._app_context,
         )
-        core = Core(book, setup)
-        core.services["approvers"] = Refresher(core)
-        self._owner = Owner(core)
-        self._wiring = Wiring(name, core, RunApi(core, authorize), access)
+        runtime = Runtime(book, setup)
+        runtime.services["approvers"] = Refresher(runtime)
+        self._node = Node(runtime)
+        self._mount_context = MountContext(name, runtime, RunApi(runtime, authorize), access)
         self.blueprint = self._mount(channels, schedules, trigger_authorizer, console)
         _agents.add(self)
 
@@ -125,12 +125,12 @@ class Bonnie:
         if gunicorn.is_loading():
             gunicorn.serve_with_worker(_Served(self), tune=False)
         else:
-            self._owner.start()
+            self._node.start()
 
     def stop(self, timeout: float | None = EXIT_SECONDS) -> None:
         """End the streams, let running tools finish, and hand the journal over."""
-        self._owner.stop(timeout)
-        self._owner.resume_borrowing()
+        self._node.stop(timeout)
+        self._node.allow_inline_runs()
         self._journal.close()
 
     def at(self, address: str, *, principal: Principal | None = None) -> "Conversation":
@@ -164,8 +164,8 @@ class Bonnie:
         principal: Principal = APP,
     ) -> Run:
         """Start work on a chat channel. Returns once it is saved; a repeated `key` starts nothing."""
-        core = self._wiring.core
-        channel = chat_channel(self._wiring, destination)
+        runtime = self._mount_context.runtime
+        channel = chat_channel(self._mount_context, destination)
         given = Input(
             channel=channel.name,
             text=text,
@@ -174,22 +174,22 @@ class Bonnie:
             principal=principal,
             reply_to=channel.checked(destination),
         )
-        with core.journal.transaction() as tx:
-            admitted = core.hand_off(tx, given, opens_thread=channel.opens_threads, root_text=scrub(text))
-        return self._wiring.api.view(admitted.run_id)
+        with runtime.journal.transaction() as tx:
+            admitted = runtime.hand_off(tx, given, opens_thread=channel.opens_threads, root_text=scrub(text))
+        return self._mount_context.api.view(admitted.run_id)
 
     def _backend(self, principal: Principal | None) -> Any:
         from bonnie.client.local import LocalBackend
 
-        wiring = self._wiring
+        mount_context = self._mount_context
         return LocalBackend(
-            wiring.api, self._owner, principal, name=self.name, channels=list(wiring.channels)
+            mount_context.api, self._node, principal, name=self.name, channels=list(mount_context.channels)
         )
 
     def _subfolder(self, name: str) -> Path | None:
         return self._folder / name if self._folder and (self._folder / name).is_dir() else None
 
-    def _main_profile(self, model: Any, instructions: Any, tools: Any, built_in: list[Any]) -> Profile:
+    def _main_profile(self, model: Any, instructions: Any, tools: Any, built_in: list[Any]) -> AgentProfile:
         if instructions is None and self._folder and (self._folder / "instructions.md").exists():
             instructions = settings.read_text(self._folder / "instructions.md").strip()
         appendix = ""
@@ -199,14 +199,14 @@ class Bonnie:
             skills = Skills(skills_folder)
             built_in, appendix = [*built_in, skills], skills.prompt
         chosen = resolve_model(model or settings.setting(None, "BONNIE_MODEL"))
-        return self._checked(Profile(chosen, instructions or "", _as_tools(tools), built_in, appendix))
+        return self._checked(AgentProfile(chosen, instructions or "", _as_tools(tools), built_in, appendix))
 
-    def _profile_of(self, subagent: Subagent, parent: Profile) -> Profile:
+    def _profile_of(self, subagent: Subagent, parent: AgentProfile) -> AgentProfile:
         model = resolve_model(subagent.model) if subagent.model else parent.model
         built_in = human_tools() if self._human_input else ()
-        return Profile(model, subagent.instructions, _as_tools(subagent.tools), built_in)
+        return AgentProfile(model, subagent.instructions, _as_tools(subagent.tools), built_in)
 
-    def _checked(self, profile: Profile, seen: tuple[Subagent, ...] = ()) -> Profile:
+    def _checked(self, profile: AgentProfile, seen: tuple[Subagent, ...] = ()) -> AgentProfile:
         """Find the mistakes in an agent and its subagents now, and not in some later turn."""
         entries = [*(() if callable(profile.tools) else profile.tools), *profile.built_in]
         for sandbox in (entry for entry in entries if hasattr(entry, "attach")):
@@ -223,29 +223,33 @@ class Bonnie:
     def _mount(
         self, channels: Sequence[Any], schedules: Sequence[Any], trigger_authorizer: Any, console: bool
     ) -> Blueprint:
-        wiring = self._wiring
+        mount_context = self._mount_context
         # Named for its journal, so that two agents fit in one application.
-        suffix = hashlib.sha256(os.fsencode(wiring.core.journal.folder)).hexdigest()[:8]
+        suffix = hashlib.sha256(os.fsencode(mount_context.runtime.journal.folder)).hexdigest()[:8]
         blueprint = _AgentBlueprint(f"bonnie_{suffix}", __name__)
-        wiring.routes += [*RunViews(wiring).routes(), metrics_route(wiring), openapi_route(wiring)]
+        mount_context.routes += [
+            *RunViews(mount_context).routes(),
+            metrics_route(mount_context),
+            openapi_route(mount_context),
+        ]
         for channel in channels:
             if not hasattr(channel, "mount") or isinstance(channel, type):
                 raise ConfigError(f"{channel!r} is not a channel. Give an instance, such as Slack().")
-            if channel.name in ("http", *wiring.channels):
+            if channel.name in ("http", *mount_context.channels):
                 raise ConfigError(f"Two channels are named {channel.name}. Mount each once.")
-            wiring.channels[channel.name] = channel
-            channel.mount(wiring)
+            mount_context.channels[channel.name] = channel
+            channel.mount(mount_context)
             if getattr(channel, "blueprint", None) is not None:
-                wiring.access.has_webhooks = True
+                mount_context.access.has_webhooks = True
                 blueprint.register_blueprint(channel.blueprint)
         # Even with none, so that the unfinished occurrences of a removed schedule are failed.
-        mount_schedules(wiring, schedules, trigger_authorizer)
+        mount_schedules(mount_context, schedules, trigger_authorizer)
         if console or settings.setting(None, CONSOLE_VARIABLE):
             from bonnie.views.console import console_blueprint
 
-            blueprint.register_blueprint(console_blueprint(wiring))
-            wiring.has_console = True
-        blueprint.register_blueprint(api_blueprint(wiring))
+            blueprint.register_blueprint(console_blueprint(mount_context))
+            mount_context.has_console = True
+        blueprint.register_blueprint(api_blueprint(mount_context))
         blueprint.record(self._on_registered)
         return blueprint
 
@@ -257,16 +261,16 @@ class Bonnie:
         gunicorn.serve_with_worker(_Served(self), tune="bonnie.standalone" in app.extensions)
 
     def _start_on_first_request(self) -> None:
-        if self._owner.is_started:
+        if self._node.is_started:
             return
         try:
-            self._owner.start()
+            self._node.start()
         except ConfigError as error:  # the host's own pages go on working
             if not self._has_failed_to_start:
                 log.error("%s", error)
             self._has_failed_to_start = True
 
-    def _host_context(self) -> AbstractContextManager[Any]:
+    def _app_context(self) -> AbstractContextManager[Any]:
         return self._app.app_context() if self._app else nullcontext()
 
 
@@ -284,15 +288,15 @@ class _Served:
     """An agent as gunicorn's hooks see it."""
 
     def __init__(self, agent: Bonnie) -> None:
-        self._owner = agent._owner
-        self.begin_stop, self.stop = self._owner.begin_stop, self._owner.stop
+        self._node = agent._node
+        self.begin_stop, self.stop = self._node.begin_stop, self._node.stop
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Served) and other._owner is self._owner
+        return isinstance(other, _Served) and other._node is self._node
 
     def boot(self, threads: int) -> None:
         streams.places.server_threads = threads
-        self._owner.start()
+        self._node.start()
 
 
 def _as_limits(limits: Any) -> Limits:
@@ -323,12 +327,12 @@ _agents: weakref.WeakSet[Bonnie] = weakref.WeakSet()
 
 def _forget_threads() -> None:
     for agent in _agents:
-        agent._owner.reset()
+        agent._node.reset()
 
 
 def _stop_all() -> None:
     for agent in _agents:
-        agent._owner.stop(EXIT_SECONDS)
+        agent._node.stop(EXIT_SECONDS)
 
 
 os.register_at_fork(after_in_child=_forget_threads)

@@ -13,7 +13,7 @@ from bonnie.errors import BadRequest, Conflict, Forbidden, NotFound, TooLarge, T
 from bonnie.redaction import scrub
 from bonnie.runner import approvers
 from bonnie.runner.events import stream
-from bonnie.runner.runtime import Core
+from bonnie.runner.runtime import Runtime
 from bonnie.runner.state import children, lifecycle
 from bonnie.runner.state.admission import Admitted, admit, check_policy, refuse_subagent
 from bonnie.runner.state.transcript import Transcript
@@ -35,9 +35,9 @@ from bonnie.values import (
 )
 from bonnie.wire import MAX_FILE_BYTES, MAX_FILES
 
-LONGEST_ADDRESS = 1024
-LONGEST_WAIT = 300
-LARGEST_PAGE = 200
+MAX_ADDRESS = 1024
+MAX_WAIT = 300
+MAX_PAGE = 200
 ROWS_JUDGED_FOR_A_PAGE = 2000
 
 
@@ -66,15 +66,15 @@ class Sent:
 class RunApi:
     """Whatever admits input returns `Admitted` at once; `outcome` then waits for it."""
 
-    def __init__(self, core: Core, authorize: Authorize | None) -> None:
-        self.core = core
-        self.journal = core.journal
+    def __init__(self, runtime: Runtime, authorize: Authorize | None) -> None:
+        self.runtime = runtime
+        self.journal = runtime.journal
         self._authorize = authorize
 
     def may(self, caller: Caller, action: str, run: Run | None) -> bool:
         if self._authorize is None or caller.trusted:
             return True
-        return bool(self.core.setup.call_host(self._authorize, caller.principal, action, run))
+        return bool(self.runtime.config.call_user_code(self._authorize, caller.principal, action, run))
 
     def is_guarded(self, caller: Caller) -> bool:
         return self._authorize is not None and not caller.trusted
@@ -95,12 +95,12 @@ class RunApi:
 
     def _stored(self, caller: Caller, address: str) -> str:
         # Bytes in a path that are not UTF-8 all become U+FFFD, and would lead to one run.
-        if not address or len(address) > LONGEST_ADDRESS or scrub(address) != address or "\ufffd" in address:
+        if not address or len(address) > MAX_ADDRESS or scrub(address) != address or "\ufffd" in address:
             raise BadRequest(
-                f"An address is 1 to {LONGEST_ADDRESS} characters of UTF-8 text, and holds no credential."
+                f"An address is 1 to {MAX_ADDRESS} characters of UTF-8 text, and holds no credential."
             )
         space_of = getattr(self._authorize, "address_space", None) if self.is_guarded(caller) else None
-        if space_of and (space := self.core.setup.call_host(space_of, caller.principal)):
+        if space_of and (space := self.runtime.config.call_user_code(space_of, caller.principal)):
             return f"{caller.channel}/@{quote(str(space), safe=':')}/{address}"
         return f"{caller.channel}/{address}"
 
@@ -135,19 +135,19 @@ class RunApi:
             key = _key("operation", who.authenticator, who.kind, who.id, operation_id)
         given = self._input(caller, sent, key=key, address=address and self._stored(caller, address))
         if not self.is_guarded(caller):
-            return self.core.admit(given)
+            return self.runtime.admit(given)
         while True:
             judged = self._bound(caller, given.address, "send")
             with self.journal.transaction() as tx:
                 # The rule judged one run; the message must not reach another that took its place.
                 now = runs.at(tx, given.address)
                 if (now and now.id) == (judged and judged.id):
-                    return admit(tx, given, self.core.setup.limits)
+                    return admit(tx, given, self.runtime.config.limits)
 
     def send(self, caller: Caller, run_id: str, sent: Sent) -> Admitted:
         given = self._input(caller, sent, run_id=run_id)
         self._guard(caller, run_id, "send")
-        return self.core.admit(given)
+        return self.runtime.admit(given)
 
     def _input(self, caller: Caller, sent: Sent, **place: Any) -> Input:
         if not sent.text.strip() and not sent.files:
@@ -181,16 +181,16 @@ class RunApi:
         """Without `question_id` the answers are for the question that is open now, and for no later one."""
         if question_id is None:
             question_id = self.open_question(run_id)
-        approvers.refresh(self.core, run_id)  # first, since an access rule may read the approvers
+        approvers.refresh(self.runtime, run_id)  # first, since an access rule may read the approvers
         self._guard(caller, run_id, "respond")
         given = Input(channel=caller.channel, kind="answer", run_id=run_id, principal=caller.principal)
-        return self.core.admit(replace(given, answers=answers, question_id=question_id))
+        return self.runtime.admit(replace(given, answers=answers, question_id=question_id))
 
     def outcome(self, caller: Caller, admitted: Admitted, seconds: float = float("inf")) -> Run:
         """Block until the admitted input's turn ends or parks. A steer or a repeat returns at once."""
         if admitted.outcome in ("steered", "duplicate"):
             return self.view(admitted.run_id)
-        run = self.core.wait(
+        run = self.runtime.wait(
             admitted.run_id,
             admitted.input_id,
             seconds=seconds,
@@ -216,9 +216,9 @@ class RunApi:
             run = runs.get(db, run_id)
             unfinished = inbox.unfinished(db, run.id)
         if run.in_turn and not unfinished:  # resumed by an expiry, or by an answer given to a child
-            self.core.wait_for_rest(run_id, seconds=seconds, abandoned=caller.abandoned)
+            self.runtime.wait_for_rest(run_id, seconds=seconds, abandoned=caller.abandoned)
         for row in reversed(unfinished):
-            self.core.wait(run_id, row.id, seconds=deadline - time.monotonic(), abandoned=caller.abandoned)
+            self.runtime.wait(run_id, row.id, seconds=deadline - time.monotonic(), abandoned=caller.abandoned)
         return self.get(caller, run_id)
 
     def page(
@@ -230,8 +230,8 @@ class RunApi:
         """
         if filters.get("state", "") not in ("", *runs.STATES):
             raise BadRequest(f"state must be one of: {', '.join(runs.STATES)}.")
-        if not 1 <= limit <= LARGEST_PAGE:
-            raise BadRequest(f"limit must be from 1 to {LARGEST_PAGE}.")
+        if not 1 <= limit <= MAX_PAGE:
+            raise BadRequest(f"limit must be from 1 to {MAX_PAGE}.")
         if after and not (after.isascii() and after.isdigit() and len(after) < 19):
             raise BadRequest("after must be the `next` of an earlier page.")
         narrowed: dict[str, Any] = dict(filters)
@@ -239,8 +239,8 @@ class RunApi:
             narrowed["visible_to"] = caller.principal.name
         page: list[Run] = []
         before = int(after or 0)
-        batch = limit + 1 if not self.is_guarded(caller) else LARGEST_PAGE + 1
-        for _ in range(ROWS_JUDGED_FOR_A_PAGE // LARGEST_PAGE):
+        batch = limit + 1 if not self.is_guarded(caller) else MAX_PAGE + 1
+        for _ in range(ROWS_JUDGED_FOR_A_PAGE // MAX_PAGE):
             with self.journal.read() as db:
                 rows = runs.newest(db, limit=batch, before=before, **narrowed)
             for row in rows:
@@ -269,9 +269,9 @@ class RunApi:
 
     def _events(self, caller: Caller, run_id: str, cursor: int) -> Iterator[Sequence[Event]]:
         def ended() -> bool:
-            return self.core.stopping.is_set() or caller.abandoned()
+            return self.runtime.stopping.is_set() or caller.abandoned()
 
-        for batch in stream.follow(self.journal, self.core.hub, run_id, cursor, ended):
+        for batch in stream.follow(self.journal, self.runtime.bus, run_id, cursor, ended):
             if batch:
                 try:
                     self._guard(caller, run_id, "read")  # an approver's right ends with the question
@@ -295,7 +295,7 @@ class RunApi:
     def control(self, caller: Caller, run_id: str, kind: InputKind) -> Admitted:
         """Admit a `clear` or a `compact`."""
         self._guard(caller, run_id, "control")
-        return self.core.admit(
+        return self.runtime.admit(
             Input(channel=caller.channel, kind=kind, run_id=run_id, principal=caller.principal)
         )
 
@@ -325,7 +325,7 @@ class RunApi:
         )
         with self.journal.transaction() as tx:
             runs.get(tx, run_id)
-            row = inbox.find(tx, run_id, admit(tx, given, self.core.setup.limits).input_id)
+            row = inbox.find(tx, run_id, admit(tx, given, self.runtime.config.limits).input_id)
         if row is None:
             raise NotFound("That request_id was used, and its submission has been deleted.")
         return row.submission()
@@ -351,7 +351,7 @@ class RunApi:
         self._guard(caller, run_id, "send")
         given = Input(channel=caller.channel, text=text, policy="", principal=caller.principal)
         with self.journal.transaction() as tx:
-            inbox.require_room(tx, self.core.setup.limits.inbox)
+            inbox.require_room(tx, self.runtime.config.limits.inbox)
             refuse_subagent(parent := runs.get(tx, run_id))
             return children.describe(children.start(tx, parent, key, given, background=background))
 

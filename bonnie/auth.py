@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from bonnie.errors import ConfigError, Unauthenticated
-from bonnie.redaction import keep_secret
+from bonnie.redaction import register_secret
 from bonnie.values import ANONYMOUS, Principal, Run
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def bearer_token(secret: str, *, id: str = "operator") -> Authenticator:
     """An authenticator that accepts `Authorization: Bearer <secret>` as the principal `token:<id>`."""
     if not secret or not secret.strip():
         raise ConfigError("bearer_token() was given an empty secret. Give it a long random one.")
-    expected = keep_secret(secret.strip()).encode()
+    expected = register_secret(secret.strip()).encode()
     principal = Principal("token", "operator", id)
 
     def authenticate(request: "Request") -> Principal:

@@ -9,12 +9,12 @@ from datetime import UTC, datetime, timedelta
 
 from bonnie import wire
 from bonnie.errors import BadRequest, ConfigError, Conflict, JournalUnavailable
-from bonnie.redaction import scrub, whereabouts
-from bonnie.runner.runtime import Core
+from bonnie.redaction import safe_traceback, scrub
+from bonnie.runner.runtime import Runtime
 from bonnie.runner.state import lifecycle
 from bonnie.scheduling import progress
-from bonnie.scheduling.definitions import LONGEST_NAME, Dispatch, Fire, Schedule, derived_id, is_label
-from bonnie.scheduling.occurrence_runner import Keeper, Locate
+from bonnie.scheduling.definitions import MAX_NAME, Dispatch, Fire, Schedule, derived_id, is_label
+from bonnie.scheduling.occurrence_runner import Locate, OccurrenceRunner
 from bonnie.scheduling.progress import Report
 from bonnie.settings import setting
 from bonnie.store import occurrences, outbox
@@ -38,7 +38,7 @@ HORIZON = timedelta(days=1)  # a firing further ahead came from a wrong clock, a
 class Clock:
     """An agent's schedules. Any process can read and trigger them; as a service, the owner runs them."""
 
-    def __init__(self, core: Core, schedules: Iterable[Schedule], locate: Locate) -> None:
+    def __init__(self, runtime: Runtime, schedules: Iterable[Schedule], locate: Locate) -> None:
         self.schedules: dict[str, Schedule] = {}
         for schedule in [schedules] if isinstance(schedules, Schedule) else schedules:
             if not isinstance(schedule, Schedule):
@@ -54,7 +54,7 @@ class Clock:
         self.schedules = dict(sorted(self.schedules.items()))
         self.is_on = _is_clock_on()
         self.now: Callable[[], datetime] = lambda: datetime.now(UTC)
-        self._core, self._locate = core, locate
+        self._runtime, self._locate = runtime, locate
         self._ticker: _Ticker | None = None
 
     def next_times(self, name: str, count: int) -> list[datetime]:
@@ -63,7 +63,7 @@ class Clock:
 
     def history(self, name: str, limit: int) -> list[Report]:
         """The latest occurrences, oldest first."""
-        with self._core.journal.read() as db:
+        with self._runtime.journal.read() as db:
             return [progress.report(db, each) for each in reversed(occurrences.newest(db, name, limit))]
 
     def trigger(
@@ -71,7 +71,7 @@ class Clock:
     ) -> Report:
         """Save an occurrence for the owner to run. A known ID returns the one that was saved."""
         fire = self._fire(self.schedules[name], id, scheduled_at, kind or "manual")
-        with self._core.journal.transaction(urgent=True) as tx:
+        with self._runtime.journal.transaction(urgent=True) as tx:
             if (saved := occurrences.find(tx, fire.id)) is None:
                 if occurrences.was_erased(tx, fire.id):
                     raise Conflict("That ID has fired before, and its occurrence has been pruned.")
@@ -90,14 +90,14 @@ class Clock:
         if kind == "external" and not (id and moment):
             raise BadRequest("An external trigger needs id and scheduled_at.")
         if id and not (is_label(id) and scrub(id) == id):
-            raise BadRequest(f"id is at most {LONGEST_NAME} printable characters, and holds no credential.")
+            raise BadRequest(f"id is at most {MAX_NAME} printable characters, and holds no credential.")
         if kind == "cron" and not id:  # the clock's own ID, so that the two never both fire
             moment = moment or schedule.timetable.latest(self.now() + SKEW) or self.now()
             id = derived_id(schedule.name, moment)
         return Fire(schedule.name, id or os.urandom(16).hex(), (moment or self.now()).astimezone(UTC), kind)
 
     def start(self) -> None:
-        self._ticker = _Ticker(self, self._core, self._locate)
+        self._ticker = _Ticker(self, self._runtime, self._locate)
 
     def stop(self) -> None:
         if ticker := self._ticker:
@@ -120,18 +120,18 @@ def accept(tx: Transaction, schedule: Schedule, fire: Fire) -> Occurrence:
             occurrence.state, occurrence.error = "skipped", f"{earlier.fire.id} was still {state}."
             break
     occurrences.save(tx, occurrence)
-    tx.ring(TOPIC)
+    tx.notify(TOPIC)
     return occurrence
 
 
 class _Ticker:
     """One spell of ownership: the tick, and when each schedule is next due."""
 
-    def __init__(self, clock: Clock, core: Core, locate: Locate) -> None:
-        self._clock, self._journal = clock, core.journal
-        self._is_leaving = core.stopping.is_set
-        self._bell, self._stopping, self._lock = threading.Event(), threading.Event(), threading.Lock()
-        self._keeper = Keeper(core, clock.schedules, locate, self._bell.set)
+    def __init__(self, clock: Clock, runtime: Runtime, locate: Locate) -> None:
+        self._clock, self._journal = clock, runtime.journal
+        self._is_leaving = runtime.stopping.is_set
+        self._wakeup, self._stopping, self._lock = threading.Event(), threading.Event(), threading.Lock()
+        self._occurrences = OccurrenceRunner(runtime, clock.schedules, locate, self._wakeup.set)
         self._due: dict[str, datetime] = {}
         self._last_look = clock.now()
         self._forget: list[Callable[[], None]] = []
@@ -139,24 +139,24 @@ class _Ticker:
         self.tick()  # before the runner resumes any turn whose schedule has changed
         if clock.schedules:
             self._forget = [
-                core.hub.listen(TOPIC, lambda value: self._bell.set()),
-                core.hub.listen(lifecycle.ENDED_TOPIC, self._on_ended),
-                core.hub.listen(outbox.ENDED_TOPIC, self._on_ended),
+                runtime.bus.listen(TOPIC, lambda value: self._wakeup.set()),
+                runtime.bus.listen(lifecycle.ENDED_TOPIC, self._on_ended),
+                runtime.bus.listen(outbox.ENDED_TOPIC, self._on_ended),
             ]
             self._thread = spawn("clock", self._run)
 
     def _on_ended(self, run_id: str) -> None:
-        if run_id in self._keeper.watched_runs:
-            self._bell.set()
+        if run_id in self._occurrences.watched_runs:
+            self._wakeup.set()
 
     def stop(self) -> None:
         for forget in self._forget:
             forget()
         self._stopping.set()
-        self._bell.set()
+        self._wakeup.set()
         if self._thread is not None:
             self._thread.join()
-        self._keeper.stop()
+        self._occurrences.stop()
 
     def _run(self) -> None:
         from schedule import Scheduler
@@ -167,8 +167,8 @@ class _Ticker:
         while not self._stopping.wait(REST_SECONDS):
             idle = scheduler.idle_seconds or 0
             # `schedule` keeps local wall time, so it would sleep through an hour that is repeated.
-            if idle > TICK_SECONDS or self._bell.wait(idle):
-                self._bell.clear()
+            if idle > TICK_SECONDS or self._wakeup.wait(idle):
+                self._wakeup.clear()
                 scheduler.run_all()
             else:
                 scheduler.run_pending()
@@ -180,11 +180,11 @@ class _Ticker:
             try:
                 if self._clock.is_on:
                     self._fire_due()
-                self._keeper.look()
+                self._occurrences.look()
             except JournalUnavailable as error:
                 log.debug("The clock waits for the journal: %s", error)
             except Exception as error:
-                log.error("The clock's tick raised %s", whereabouts(error))
+                log.error("The clock's tick raised %s", safe_traceback(error))
 
     def _fire_due(self) -> None:
         now = self._clock.now()
@@ -201,14 +201,14 @@ class _Ticker:
         with self._journal.transaction(urgent=True) as tx:
             # A schedule is owed nothing from before the clock first saw it, unless it has a history.
             fact, times = f"schedule:{schedule.name}", [schedule.cron, schedule.time_zone]
-            is_new = (tx.fact(fact) or {}).get("times") != times
+            is_new = (tx.get_meta(fact) or {}).get("times") != times
             if is_new:
-                tx.set_fact(fact, {"times": times, "since": now.timestamp()})
+                tx.set_meta(fact, {"times": times, "since": now.timestamp()})
             if moment is None or occurrences.find(tx, fire_id := derived_id(schedule.name, moment)):
                 return
             if occurrences.was_erased(tx, fire_id):
                 return
-            was_owed = schedule.name in self._due or tx.fact(fact)["since"] < moment.timestamp()
+            was_owed = schedule.name in self._due or tx.get_meta(fact)["since"] < moment.timestamp()
             catches_up = schedule.catch_up == "latest"
             last = occurrences.last_cron_time(tx, schedule.name, now + HORIZON) if catches_up else None
             if (was_owed and now - moment < GRACE) or (last is not None and last < moment):

@@ -14,7 +14,7 @@ from bonnie.journal import Journal
 from bonnie.platforms import courier
 from bonnie.platforms.base import Platform
 from bonnie.platforms.errors import Moved, PlatformError, Refused, TryLater
-from bonnie.redaction import whereabouts
+from bonnie.redaction import safe_traceback
 from bonnie.store import outbox
 from bonnie.store.outbox import Post
 from bonnie.store.transaction import Transaction
@@ -26,9 +26,9 @@ log = logging.getLogger("bonnie")
 # For each channel. Retries have threads of their own, so that posts that hang never keep a new one waiting.
 THREADS = {"new": 24, "retry": 8}
 # A first try that is this slow gives up its place, until its channel has this many threads.
-SLOW_SECONDS, MOST_THREADS = 0.5, 256
-FIRST_PAUSE, LONGEST_PAUSE = 1.0, 60.0
-LONGEST_ASKED_PAUSE = 3600
+SLOW_SECONDS, MAX_THREADS = 0.5, 256
+FIRST_PAUSE, MAX_PAUSE = 1.0, 60.0
+MAX_ASKED_PAUSE = 3600
 POLL_SECONDS = 2  # covers a lost ring
 STOP_SECONDS = 3  # a call that outlasts this is left for the next owner to settle
 
@@ -99,7 +99,7 @@ class _Shift:
     def _look(self) -> float:
         """Hand out the conversations that are due, and return how long it is until the next one."""
         with self._journal.read() as db:
-            heads = outbox.heads(db)
+            heads = outbox.next_posts(db)
         now, pause = time.time(), float(POLL_SECONDS)
         due: defaultdict[Lane, deque[Conversation]] = defaultdict(deque)
         for channel, target, attempts, retry_at in heads:
@@ -125,7 +125,7 @@ class _Shift:
             return THREADS["retry"]
         long_ago = time.monotonic() - SLOW_SECONDS
         slow = sum(its_lane == lane and since < long_ago for its_lane, since in self._busy.values())
-        return min(THREADS["new"] + slow, MOST_THREADS)
+        return min(THREADS["new"] + slow, MAX_THREADS)
 
     def _serve(self, lane: Lane) -> None:
         while conversation := self._take(lane):
@@ -134,7 +134,7 @@ class _Shift:
                     pass
             except Exception as error:
                 if not isinstance(error, JournalUnavailable):
-                    log.error("The outbox of %s raised %s", lane[0], whereabouts(error))
+                    log.error("The outbox of %s raised %s", lane[0], safe_traceback(error))
                 time.sleep(FIRST_PAUSE)
             with self._lock:
                 del self._busy[conversation]
@@ -173,14 +173,12 @@ class _Shift:
         outcome: Json | PlatformError
         try:
             if (platform := self._sender.platforms.get(channel)) is None:
-                raise TryLater(
-                    f"No channel named {channel!r} that can post is mounted.", seconds=LONGEST_PAUSE
-                )
+                raise TryLater(f"No channel named {channel!r} that can post is mounted.", seconds=MAX_PAUSE)
             post = replace(post, parts=post.parts or courier.render(post, platform))
             if not courier.may_still_land(post):
                 post = replace(post, sending_since=0)
             with self._journal.transaction() as tx:
-                if not outbox.begin_try(tx, post):
+                if not outbox.begin_attempt(tx, post):
                     return
             outcome = courier.deliver(post, platform, asked)
         except PlatformError as error:
@@ -188,7 +186,7 @@ class _Shift:
         except JournalUnavailable:
             raise
         except Exception as error:
-            log.error("Posting on %s raised %s", channel, whereabouts(error))
+            log.error("Posting on %s raised %s", channel, safe_traceback(error))
             outcome = TryLater(f"The channel's code raised {type(error).__name__}.", may_have_landed=True)
         while not self._has_ended:  # a receipt is worth waiting for: without it the part may repeat
             try:
@@ -205,8 +203,8 @@ class _Shift:
         channel, target = post.destination.channel, post.destination.target
         has_ended = False
         if isinstance(outcome, TryLater):
-            backoff = min(FIRST_PAUSE * 2 ** min(post.attempts, 16), LONGEST_PAUSE) * _jitter(0.75, 1)
-            pause = min(outcome.seconds, LONGEST_ASKED_PAUSE) or backoff
+            backoff = min(FIRST_PAUSE * 2 ** min(post.attempts, 16), MAX_PAUSE) * _jitter(0.75, 1)
+            pause = min(outcome.seconds, MAX_ASKED_PAUSE) or backoff
             outbox.postpone(tx, post, str(outcome), pause, outcome.may_have_landed)
         elif isinstance(outcome, Moved) and outcome.target != target:
             outbox.postpone(tx, post, "", 0, False)

@@ -18,7 +18,7 @@ from sqlite_utils import Database
 
 from bonnie.errors import ConfigError, JournalUnavailable
 from bonnie.store.locks import DatabasePins, WriteLock
-from bonnie.store.transaction import Reader, Transaction
+from bonnie.store.transaction import ReadTransaction, Transaction
 
 log = logging.getLogger("bonnie")
 
@@ -67,7 +67,7 @@ class Journal:
     def __init__(self, folder: Path, *, create: bool = True) -> None:
         self.folder = folder
         self.path = folder / "journal.db"
-        self.on_ring: Callable[[str, str], None] = lambda topic, value: None
+        self.on_commit: Callable[[str, str], None] = lambda topic, value: None
         self._create = create
         self._reset()
         _journals.add(self)
@@ -166,7 +166,7 @@ class Journal:
         return JournalUnavailable(f"The journal was too busy to be written within {WRITE_SECONDS} seconds.")
 
     @contextmanager
-    def read(self) -> Iterator[Reader]:
+    def read(self) -> Iterator[ReadTransaction]:
         """A snapshot. Keep it short and never nest two: there are only a few connections."""
         self._reader_slots.get()
         with self._mutex:
@@ -177,7 +177,7 @@ class Journal:
             db = db or self._reconnect()
             db.conn.execute("BEGIN")
             self._check_version(db)
-            yield Reader(db)
+            yield ReadTransaction(db)
         except sqlite3.Error as error:
             if db is not None:
                 db.close()
@@ -203,7 +203,7 @@ class Journal:
         """
         self._require_open()
         deadline = time.monotonic() + WRITE_SECONDS
-        self._take_turn(urgent, deadline)
+        self._acquire_writer(urgent, deadline)
         group = None
         try:
             self._require_open()  # it may have been closed just before the turn was taken
@@ -228,15 +228,15 @@ class Journal:
                 self._end(self._group, error)
             raise _translated(error) from None
         finally:
-            self._pass_turn()
+            self._release_writer()
             if group is not None:
                 # Even a refusal waits: it may rest on what an earlier member has yet to commit.
                 with group.open:
                     pass
         if group.error is not None:
             raise JournalUnavailable(f"The journal cannot be written: {str(group.error).rstrip('.')}.")
-        for topic, value in tx.rings:
-            self.on_ring(topic, value)
+        for topic, value in tx.notifications:
+            self.on_commit(topic, value)
 
     def backup(self, target: Path) -> None:
         """Write a consistent copy while others go on writing."""
@@ -293,7 +293,7 @@ class Journal:
         finally:
             self._write_lock.release()
 
-    def _take_turn(self, urgent: bool, deadline: float) -> None:
+    def _acquire_writer(self, urgent: bool, deadline: float) -> None:
         queue, turn = self._urgent if urgent else self._waiting, threading.Lock()
         turn.acquire()
         with self._mutex:
@@ -309,10 +309,10 @@ class Journal:
                 if is_queued := turn in queue:
                     queue.remove(turn)
             if not is_queued:  # the turn came at the same moment
-                self._pass_turn()
+                self._release_writer()
             raise
 
-    def _pass_turn(self) -> None:
+    def _release_writer(self) -> None:
         group = self._group
         if group is not None and time.monotonic() - group.began <= GROUP_SECONDS:
             with self._mutex:

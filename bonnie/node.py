@@ -13,10 +13,10 @@ from filelock import FileLock
 from bonnie.errors import JournalUnavailable
 from bonnie.operations import disk
 from bonnie.protocols import Service
-from bonnie.redaction import whereabouts
-from bonnie.runner.events.socket_relay import Relay, ring_once
-from bonnie.runner.executor import Pool
-from bonnie.runner.runtime import Core
+from bonnie.redaction import safe_traceback
+from bonnie.runner.events.socket_relay import Relay, notify_once
+from bonnie.runner.executor import Executor
+from bonnie.runner.runtime import Runtime
 from bonnie.store.locks import OpenFile
 from bonnie.threads import NoThread, spawn
 
@@ -26,11 +26,11 @@ LOCK_SECONDS = 0.1  # between tries for the lock
 POLL_SECONDS = 0.5  # between the owner's looks at the journal
 
 
-class Owner:
+class Node:
     """One thread that waits for the lock, and owns the journal from then until it is stopped."""
 
-    def __init__(self, core: Core) -> None:
-        self._core = core
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
         self.reset()
 
     def reset(self) -> None:
@@ -39,34 +39,34 @@ class Owner:
         self._thread: threading.Thread | None = None
         self._wake = threading.Event()
         self._quit = False
-        self._core.pool = None
+        self._runtime.pool = None
         self._relay: Relay | None = None
-        self._borrowed: Counter[str] = Counter()
+        self._inline_runs: Counter[str] = Counter()
         self.is_started = False
-        self._core.stopping.clear()
-        self._core.hub.reset()
-        self._core.hub.relay = partial(ring_once, self._core.journal.folder)
+        self._runtime.stopping.clear()
+        self._runtime.bus.reset()
+        self._runtime.bus.relay = partial(notify_once, self._runtime.journal.folder)
 
     @property
-    def is_owner(self) -> bool:
-        return self._core.pool is not None
+    def is_leader(self) -> bool:
+        return self._runtime.pool is not None
 
     def start(self) -> None:
-        self._core.journal.open()
+        self._runtime.journal.open()
         with self._mutex:
             self.is_started = True
-            self._core.stopping.clear()
+            self._runtime.stopping.clear()
             self._ensure_thread()
 
     def begin_stop(self) -> None:
         """End the streams and start nothing more. The lock goes when the running tools have ended."""
         with self._mutex:
-            self._core.stopping.set()
+            self._runtime.stopping.set()
             self._quit = True
-            if pool := self._core.pool:
+            if pool := self._runtime.pool:
                 pool.interrupt()
         self._wake.set()
-        self._core.hub.wake_all()
+        self._runtime.bus.wake_all()
 
     def stop(self, seconds: float | None = None) -> bool:
         """Returns whether everything ended in time. If not, the lock is kept until it does."""
@@ -75,26 +75,26 @@ class Owner:
             thread.join(seconds)
         return thread is None or not thread.is_alive()
 
-    def resume_borrowing(self) -> None:
+    def allow_inline_runs(self) -> None:
         """After a stop that does not end the process."""
         self.is_started = False
-        self._core.stopping.clear()
+        self._runtime.stopping.clear()
 
     @contextmanager
-    def borrow(self, run_id: str) -> Iterator[None]:
+    def run_inline(self, run_id: str) -> Iterator[None]:
         """While no owner is alive, own the journal for this run and its children alone."""
         if self.is_started:
             yield
             return
         with self._mutex:
-            self._borrowed[run_id] += 1
+            self._inline_runs[run_id] += 1
             self._ensure_thread()
         try:
             yield
         finally:
             with self._mutex:
-                self._borrowed -= Counter([run_id])
-                ending = None if self._borrowed or self.is_started else self._thread
+                self._inline_runs -= Counter([run_id])
+                ending = None if self._inline_runs or self.is_started else self._thread
                 if ending:
                     self._quit = True
             if ending:
@@ -126,7 +126,7 @@ class Owner:
     @contextmanager
     def _lock(self) -> Iterator[None]:
         """Raises `OSError` if another process has it."""
-        journal = self._core.journal
+        journal = self._runtime.journal
         journal.check_files()
         # The folder is locked too, so that deleting the lock file lets no second owner in.
         with closing(OpenFile(journal.folder, os.O_RDONLY)) as folder:
@@ -141,7 +141,7 @@ class Owner:
         except JournalUnavailable:
             pass
         except Exception as error:
-            log.error("The journal's owner stopped on %s", whereabouts(error))
+            log.error("The journal's owner stopped on %s", safe_traceback(error))
         finally:
             self._use_relay(None)
 
@@ -154,34 +154,34 @@ class Owner:
             self._use_relay(False)
 
     def _use_relay(self, listening: bool | None) -> None:
-        folder, hub = self._core.journal.folder, self._core.hub
-        hub.relay = None if listening else partial(ring_once, folder)
+        folder, bus = self._runtime.journal.folder, self._runtime.bus
+        bus.relay = None if listening else partial(notify_once, folder)
         if self._relay is not None:
             self._relay.close()
         self._relay = None
         if listening is not None:
             with suppress(OSError, NoThread):  # without it, the polls do its work
-                self._relay = Relay(folder, hub, listening=listening)
-                hub.relay = self._relay.send
+                self._relay = Relay(folder, bus, listening=listening)
+                bus.relay = self._relay.send
 
     def _own(self) -> None:
-        core = self._core
+        runtime = self._runtime
         self._use_relay(True)
-        pool = Pool(core.journal, core.hub, core.setup)
+        pool = Executor(runtime.journal, runtime.bus, runtime.config)
         pool.only = frozenset()
         pool.start()
-        self._core.pool = pool
+        self._runtime.pool = pool
         services: list[Service] = []
         unstarted: list[Service] = []
         try:
             while not self._quit and not pool.is_stopping:
                 with self._mutex:
                     was_whole = pool.only is None
-                    pool.only = None if self.is_started else frozenset(self._borrowed)
+                    pool.only = None if self.is_started else frozenset(self._inline_runs)
                 if pool.only is None and not was_whole:
-                    log.info("This process owns the journal in %s", core.journal.folder)
-                    disk.warn(core.journal.folder)
-                    unstarted = list(core.services.values())
+                    log.info("This process owns the journal in %s", runtime.journal.folder)
+                    disk.warn(runtime.journal.folder)
+                    unstarted = list(runtime.services.values())
                 while unstarted and _start(unstarted[0]):
                     services.append(unstarted.pop(0))
                 pool.enforce_deadlines()
@@ -192,11 +192,11 @@ class Owner:
             for service in reversed(services):
                 _logged(service.stop)
             _logged(pool.join)
-            for tool_set in core.setup.tool_sets.values():
+            for tool_set in runtime.config.tool_sets.values():
                 if close := getattr(tool_set, "close", None):
                     _logged(close)
-            core.setup.tool_sets.clear()
-            self._core.pool = None
+            runtime.config.tool_sets.clear()
+            self._runtime.pool = None
 
 
 def _start(service: Service) -> bool:
@@ -208,7 +208,7 @@ def _start(service: Service) -> bool:
             service.stop()
         return False
     except Exception as error:
-        log.error("%s could not start: %s", type(service).__name__, whereabouts(error))
+        log.error("%s could not start: %s", type(service).__name__, safe_traceback(error))
     return True
 
 
@@ -219,4 +219,4 @@ def _logged(action: Callable[[], object]) -> None:
     except JournalUnavailable as error:
         log.debug("%s", error)
     except Exception as error:
-        log.error("%s raised %s", getattr(action, "__qualname__", action), whereabouts(error))
+        log.error("%s raised %s", getattr(action, "__qualname__", action), safe_traceback(error))

@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 MASK = "[redacted]"
 # A shorter value turns up inside other words, so it is replaced only where it stands alone.
-SHORTEST_SECRET = 8
+MIN_SECRET = 8
 
 # No pattern here crosses a quote or a backslash, so that scrubbed JSON is still JSON.
 _URL_LOGIN = re.compile(
@@ -34,7 +34,7 @@ _ESCAPED_BYTES = re.compile("[\udc80-\udcff]+")
 _secrets: tuple[str, ...] = ()
 
 
-def keep_secret(value: str) -> str:
+def register_secret(value: str) -> str:
     """Have `scrub` remove this value from now on. Returns it, for use in an assignment."""
     global _secrets
     if value not in _secrets and value.strip().lower() not in ("", "none", "null", "true", "false"):
@@ -51,7 +51,7 @@ def scrub(text: str) -> str:
     text = well_formed(text)
     for secret in _secrets:
         if secret in text:
-            is_long = len(secret) >= SHORTEST_SECRET
+            is_long = len(secret) >= MIN_SECRET
             text = text.replace(secret, MASK) if is_long else _short(secret).sub(rf"\1{MASK}", text)
     if "://" in text:
         text = _URL_PARAMETER.sub(rf"\1{MASK}", _URL_LOGIN.sub(rf"://\g<user>{MASK}@", text))
@@ -75,12 +75,12 @@ def describe(error: BaseException) -> str:
     except Exception:  # its own __str__ is broken
         message = ""
     for secret in _secrets:
-        if 4 <= len(secret) < SHORTEST_SECRET:
+        if 4 <= len(secret) < MIN_SECRET:
             message = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", MASK, message)
     return f"{type(error).__name__}: {message}".removesuffix(": ")
 
 
-def whereabouts(error: BaseException) -> str:
+def safe_traceback(error: BaseException) -> str:
     """An exception's type and stack for a log. Its message may quote a user, so it is left out."""
     return scrub(f"{type(error).__name__}\n{''.join(traceback.format_tb(error.__traceback__))}".rstrip())
 

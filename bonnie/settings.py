@@ -8,7 +8,7 @@ from pathlib import Path
 from dotenv import load_dotenv
 
 from bonnie.errors import ConfigError
-from bonnie.redaction import keep_secret, well_formed
+from bonnie.redaction import register_secret, well_formed
 
 
 def read_text(path: Path) -> str:
@@ -45,7 +45,7 @@ def setting(given: str | None, variable: str, default: str = "") -> str:
 
 def secret(given: str | None, variable: str) -> str:
     """A setting that must never be shown."""
-    return keep_secret(setting(given, variable))
+    return register_secret(setting(given, variable))
 
 
 def journal_folder(given: str | os.PathLike[str] | None = None) -> Path:

@@ -7,14 +7,14 @@ from contextlib import contextmanager, suppress
 from bonnie.errors import TurnStopped
 
 
-class Bell:
+class Wakeup:
     """Wakes one waiter. A ring that nobody is waiting for is kept for the next."""
 
     def __init__(self) -> None:
         self._silent = threading.Lock()
         self._silent.acquire()
 
-    def ring(self) -> None:
+    def notify(self) -> None:
         with suppress(RuntimeError):  # rung already
             self._silent.release()
 
@@ -45,9 +45,9 @@ class Stop:
 
     def sleep(self, seconds: float) -> None:
         """Wait, or raise `TurnStopped` as soon as the stop comes."""
-        bell = Bell()
-        with self.waking(bell.ring):
-            bell.wait(seconds)
+        wakeup = Wakeup()
+        with self.waking(wakeup.notify):
+            wakeup.wait(seconds)
         self.check()
 
     @contextmanager

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from bonnie.redaction import whereabouts
+from bonnie.redaction import safe_traceback
 
 log = logging.getLogger("bonnie")
 
@@ -75,26 +75,26 @@ class Workers:
     def run(self, job: Callable[[], object]) -> None:
         with self._lock:
             if self._idle:
-                bell, jobs = self._idle.pop()
+                wakeup, jobs = self._idle.pop()
                 jobs.append(job)
-                bell.release()
+                wakeup.release()
                 return
         jobs = [job]
         spawn(self._name, lambda: self._serve(jobs))
 
     def _serve(self, jobs: list[Callable[[], object]]) -> None:
-        bell = threading.Lock()
-        bell.acquire()
+        wakeup = threading.Lock()
+        wakeup.acquire()
         while True:
             try:
                 jobs.pop()()
             except Exception as error:
-                log.error("A %s job raised %s", self._name, whereabouts(error))
+                log.error("A %s job raised %s", self._name, safe_traceback(error))
             with self._lock:
-                self._idle.append((bell, jobs))
-            if not bell.acquire(timeout=IDLE_SECONDS):
+                self._idle.append((wakeup, jobs))
+            if not wakeup.acquire(timeout=IDLE_SECONDS):
                 with self._lock:
                     if not jobs:
-                        self._idle.remove((bell, jobs))
+                        self._idle.remove((wakeup, jobs))
                         return
-                bell.acquire()
+                wakeup.acquire()

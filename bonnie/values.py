@@ -21,7 +21,7 @@ def new_id() -> str:
     return base64.b32hexencode(stamp + os.urandom(10)).decode()[:26]
 
 
-def present(**values: Any) -> Json:
+def drop_empty(**values: Any) -> Json:
     """The given keys without the empty, zero and false ones."""
     return {key: value for key, value in values.items() if value}
 
@@ -46,7 +46,7 @@ class Principal:
         return self.name
 
     def to_json(self) -> Json:
-        return present(
+        return drop_empty(
             authenticator=self.authenticator,
             kind=self.kind,
             id=self.id,
@@ -80,7 +80,7 @@ class Destination:
     installation_id: int | None = None  # GitHub only
 
     def to_json(self) -> Json:
-        return {"channel": self.channel, "target": self.target} | present(
+        return {"channel": self.channel, "target": self.target} | drop_empty(
             installation_id=self.installation_id
         )
 

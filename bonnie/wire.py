@@ -11,7 +11,7 @@ from typing_extensions import TypedDict
 from bonnie import values
 from bonnie.errors import BadRequest, BonnieError
 from bonnie.redaction import scrub
-from bonnie.values import Json, present
+from bonnie.values import Json, drop_empty
 
 MAX_BODY = 1024 * 1024
 MAX_FILE_BYTES = 20 * 1024 * 1024  # of all of a message's files, decoded
@@ -323,28 +323,28 @@ def timestamp(moment: datetime | None) -> str:
 
 
 def usage(spent: values.Usage) -> Json:
-    return present(input_tokens=spent.input_tokens, output_tokens=spent.output_tokens)
+    return drop_empty(input_tokens=spent.input_tokens, output_tokens=spent.output_tokens)
 
 
 def suspend(asked: values.Suspend) -> Json:
-    shape = present(turn_id=asked.turn_id) | {"kind": asked.kind, "prompt": asked.prompt}
-    shape |= present(options=list(asked.options), tool_call_id=asked.tool_call_id, tool=asked.tool)
+    shape = drop_empty(turn_id=asked.turn_id) | {"kind": asked.kind, "prompt": asked.prompt}
+    shape |= drop_empty(options=list(asked.options), tool_call_id=asked.tool_call_id, tool=asked.tool)
     if asked.arguments is not None:
         shape["arguments"] = asked.arguments
-    return shape | present(approvers=list(asked.approvers), expires_at=timestamp(asked.expires_at))
+    return shape | drop_empty(approvers=list(asked.approvers), expires_at=timestamp(asked.expires_at))
 
 
 def run(view: values.Run) -> Json:
-    shape = present(turn_id=view.turn_id, run_id=view.id, state=view.state, response=view.response)
+    shape = drop_empty(turn_id=view.turn_id, run_id=view.id, state=view.state, response=view.response)
     if view.output is not None:
         shape["output"] = view.output
-    return shape | present(
+    return shape | drop_empty(
         suspend=view.suspend and suspend(view.suspend), usage=usage(view.usage), error=view.error
     )
 
 
 def listed_run(view: values.Run) -> Json:
-    return run(view) | present(
+    return run(view) | drop_empty(
         channel=view.channel,
         address=view.address,
         title=view.title,
@@ -387,7 +387,7 @@ def _output(result: values.Message) -> Json:
         return _part("error", error=result.text)
     if result.files:
         file = result.files[0]
-        return _part("media", data=_base64(file), media_type=file.media_type, **present(text=result.text))
+        return _part("media", data=_base64(file), media_type=file.media_type, **drop_empty(text=result.text))
     return _part("text", text=result.text)
 
 
@@ -400,22 +400,22 @@ def _base64(file: values.File) -> str:
 
 
 def event(happened: values.Event) -> Json:
-    shape = present(run_id=happened.run_id, turn_id=happened.turn_id)
+    shape = drop_empty(run_id=happened.run_id, turn_id=happened.turn_id)
     shape |= {"seq": happened.seq, "type": happened.type, "time": timestamp(happened.time)}
-    shape |= present(text=happened.text, state=happened.state)
+    shape |= drop_empty(text=happened.text, state=happened.state)
     return shape if happened.data is None else shape | {"data": happened.data}
 
 
 def cancellation(asked: values.Cancellation) -> Json:
-    return present(run_id=asked.run_id, turn_id=asked.turn_id, status=asked.status)
+    return drop_empty(run_id=asked.run_id, turn_id=asked.turn_id, status=asked.status)
 
 
 def submission(sent: values.Submission) -> Json:
-    return present(
+    return drop_empty(
         id=sent.id,
         run_id=sent.run_id,
         request_id=sent.request_id,
-        input={"text": sent.text} | present(context=list(sent.context), trace=sent.trace),
+        input={"text": sent.text} | drop_empty(context=list(sent.context), trace=sent.trace),
         state=sent.state,
         error=sent.error,
         policy=sent.policy,
@@ -423,8 +423,10 @@ def submission(sent: values.Submission) -> Json:
 
 
 def child(started: values.Child) -> Json:
-    return present(id=started.id, parent_id=started.parent_id, key=started.key, background=started.background)
+    return drop_empty(
+        id=started.id, parent_id=started.parent_id, key=started.key, background=started.background
+    )
 
 
 def error(raised: BonnieError) -> Json:
-    return {"error": scrub(str(raised)), "code": raised.code} | present(run_id=raised.run_id)
+    return {"error": scrub(str(raised)), "code": raised.code} | drop_empty(run_id=raised.run_id)

@@ -79,7 +79,7 @@ class Bot:
     def __init__(self, agent, model):
         self.agent, self.model = agent, model
         self.app = agent.create_app()
-        self.journal = agent._wiring.core.journal
+        self.journal = agent._mount_context.runtime.journal
 
     def post(self, path, **options):
         return self.app.test_client().post(path, **options)
@@ -110,7 +110,7 @@ class Bot:
         return [message.text for message in self.model.prompts[-1].messages]
 
     def settle(self):
-        until(lambda: self.read(lambda db: not runs.ready(db) and not outbox.heads(db)))
+        until(lambda: self.read(lambda db: not runs.ready(db) and not outbox.next_posts(db)))
 
     def saved_bytes(self):
         return b"".join(path.read_bytes() for path in self.journal.folder.glob("journal.db*"))

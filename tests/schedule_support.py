@@ -20,7 +20,7 @@ class Scheduled(Api):
         self.model = options.setdefault("model", ScriptedModel(*script or [lambda prompt: "The report."]))
         options.setdefault("trigger_authorizer", lambda principal, name: True)
         self.agent = make_agent(schedules=schedules, **options)
-        self.clock, self.now = self.agent._wiring.core.services["schedules"], moment(now)
+        self.clock, self.now = self.agent._mount_context.runtime.services["schedules"], moment(now)
         self.clock.now = lambda: self.now
         super().__init__(listen(self.agent.create_app()))
         self.agent.start()

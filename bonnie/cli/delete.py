@@ -33,4 +33,4 @@ def delete(run_id: str, journal: Journal, yes: bool, vacuum: bool, as_json: bool
         click.echo(
             f"Erased {run_id}" + (f" and {plural(len(erased) - 1, 'child run')}." if erased[1:] else ".")
         )
-    erasure.scour(journal, vacuum=vacuum)
+    erasure.purge_deleted_data(journal, vacuum=vacuum)

@@ -12,13 +12,13 @@ from bonnie.cli.project import load_agents
 from bonnie.cli.terminal import echo_json, one_line
 from bonnie.errors import BonnieError
 from bonnie.operations import diagnosis
-from bonnie.operations.diagnosis import Doubt
+from bonnie.operations.diagnosis import Advisory
 from bonnie.operations.wording import plural
 from bonnie.protocols import Finding
 from bonnie.redaction import describe, scrub
-from bonnie.views.routing import Wiring
+from bonnie.views.routing import MountContext
 
-SHORTEST_TOKEN = 16
+MIN_TOKEN = 16
 _NEW_TOKEN = "Set BONNIE_API_TOKEN to a long random value, such as `openssl rand -hex 32` prints."
 _COLOURS = {"ok": "green", "warning": "yellow", "fault": "red"}
 
@@ -62,49 +62,49 @@ def _examined() -> Iterator[Line]:
         )
         return
     for agent in agents:
-        wiring = agent._wiring
+        mount_context = agent._mount_context
         if len(agents) > 1:
-            yield _line("agent", Finding(wiring.name or str(wiring.core.journal.folder)))
-        for name, check in _checks(wiring).items():
+            yield _line("agent", Finding(mount_context.name or str(mount_context.runtime.journal.folder)))
+        for name, check in _checks(mount_context).items():
             try:
-                with wiring.core.setup.host_context():
+                with mount_context.runtime.config.app_context():
                     findings = list(check())
             except Exception as error:  # one broken part must not hide the state of the others
                 findings = [Finding(_said(error), "Check this part's settings, and that it can be reached.")]
             yield from (_line(name, each) for each in findings)
 
 
-def _checks(wiring: Wiring) -> dict[str, Callable[[], Iterable[Finding]]]:
-    setup = wiring.core.setup
-    parts = {**wiring.channels, "sandbox": setup.workspaces}
+def _checks(mount_context: MountContext) -> dict[str, Callable[[], Iterable[Finding]]]:
+    setup = mount_context.runtime.config
+    parts = {**mount_context.channels, "sandbox": setup.workspaces}
     return {
         "model": partial(diagnosis.of_model, setup.main.model),
         **{name: part.diagnose for name, part in parts.items() if hasattr(part, "diagnose")},
-        "journal": partial(diagnosis.of_journal, wiring.core.journal),
-        "access": partial(_access, wiring),
+        "journal": partial(diagnosis.of_journal, mount_context.runtime.journal),
+        "access": partial(_access, mount_context),
     }
 
 
-def _access(wiring: Wiring) -> Iterator[Finding]:
-    access, token = wiring.access, os.environ.get("BONNIE_API_TOKEN", "").strip()
+def _access(mount_context: MountContext) -> Iterator[Finding]:
+    access, token = mount_context.access, os.environ.get("BONNIE_API_TOKEN", "").strip()
     if access.authenticator is allow_anonymous:
-        yield Doubt("The API is open to anyone who can reach it.", f"Remove allow_anonymous. {_NEW_TOKEN}")
+        yield Advisory("The API is open to anyone who can reach it.", f"Remove allow_anonymous. {_NEW_TOKEN}")
     elif access.authenticator is not None:
         yield Finding("Callers of the API must authenticate.")
-        if 0 < len(token) < SHORTEST_TOKEN:
-            yield Doubt("BONNIE_API_TOKEN is short enough to guess.", _NEW_TOKEN)
+        if 0 < len(token) < MIN_TOKEN:
+            yield Advisory("BONNIE_API_TOKEN is short enough to guess.", _NEW_TOKEN)
     elif not (access.may_be_proxied or access.has_local_commands):
         yield Finding("The API is open to direct local callers only. For others, set BONNIE_API_TOKEN.")
     else:
         # An agent with other channels works without its API. A console, or an API alone, is of no use.
-        kind = Finding if wiring.has_console or not wiring.channels else Doubt
+        kind = Finding if mount_context.has_console or not mount_context.channels else Advisory
         yield kind(
             "With no authenticator, the API and the console refuse everyone outside development.", _NEW_TOKEN
         )
 
 
 def _line(check: str, finding: Finding) -> Line:
-    level = "warning" if isinstance(finding, Doubt) else "fault" if finding.remedy else "ok"
+    level = "warning" if isinstance(finding, Advisory) else "fault" if finding.remedy else "ok"
     return Line(check, level, one_line(scrub(finding.text)), one_line(scrub(finding.remedy)))
 
 

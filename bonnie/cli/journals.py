@@ -3,13 +3,13 @@
 import click
 
 from bonnie.journal import Journal
-from bonnie.runner.events.socket_relay import ring_once
+from bonnie.runner.events.socket_relay import notify_once
 from bonnie.settings import journal_folder
 
 
 def _named(ctx: click.Context, parameter: click.Parameter, given: str | None) -> Journal:
     journal = Journal(journal_folder(given), create=False)
-    journal.on_ring = lambda topic, value: ring_once(journal.folder, (topic, value))
+    journal.on_commit = lambda topic, value: notify_once(journal.folder, (topic, value))
     ctx.call_on_close(journal.close)
     return journal
 

@@ -52,4 +52,4 @@ def prune(journal: Journal, older_than: float, dry_run: bool, vacuum: bool, as_j
         for obstacle, count in pruned.kept.items():
             click.echo(f"Kept {plural(count, 'old conversation')} with {obstacle}.")
     if not dry_run:
-        erasure.scour(journal, vacuum=vacuum)
+        erasure.purge_deleted_data(journal, vacuum=vacuum)

@@ -9,7 +9,7 @@ from bonnie.cli.terminal import one_line
 from bonnie.operations.timeline import Call, items
 from bonnie.operations.wording import duration
 from bonnie.store.transaction import Record
-from bonnie.values import Json, Usage, present
+from bonnie.values import Json, Usage, drop_empty
 
 
 @dataclass(frozen=True)
@@ -25,9 +25,9 @@ class Span:
 
     def to_json(self) -> Json:
         shape = {"kind": self.kind, "time": _stamp(self.began)}
-        shape |= present(name=self.name, text=self.text, state=self.state, result=self.result)
+        shape |= drop_empty(name=self.name, text=self.text, state=self.state, result=self.result)
         timing = {} if self.seconds is None else {"seconds": round(self.seconds, 3)}
-        return shape | timing | present(usage=wire.usage(self.usage))
+        return shape | timing | drop_empty(usage=wire.usage(self.usage))
 
 
 @dataclass

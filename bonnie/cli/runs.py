@@ -21,7 +21,7 @@ from bonnie.errors import Conflict, NotFound, RunNotWaiting
 from bonnie.journal import Journal
 from bonnie.runner.state.transcript import Transcript
 from bonnie.store import runs as saved_runs
-from bonnie.store.transaction import Reader
+from bonnie.store.transaction import ReadTransaction
 from bonnie.values import Json, Run, Snapshot, Suspend
 
 
@@ -39,7 +39,7 @@ def _over_the_api(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @contextmanager
-def _reading(journal: Journal, as_json: bool) -> Iterator[Reader]:
+def _reading(journal: Journal, as_json: bool) -> Iterator[ReadTransaction]:
     with exiting_on_errors(as_json=as_json), journal.read() as db:
         yield db
 

@@ -10,7 +10,7 @@ from bonnie.cli.prune import age
 from bonnie.journal import Journal
 from bonnie.operations.wording import plural
 from bonnie.store import runs
-from bonnie.store.transaction import Reader
+from bonnie.store.transaction import ReadTransaction
 from bonnie.tools.sandbox import workspace
 
 FINISHED = ("completed", "failed", "cancelled", "retired")
@@ -49,6 +49,6 @@ def prune(journal: Journal, older_than: str | None, dry_run: bool) -> None:
     click.echo(f"{'Would remove' if dry_run else 'Removed'} {plural(count, 'workspace')}.")
 
 
-def _is_finished(db: Reader, run_id: str, idle_since: float) -> bool:
+def _is_finished(db: ReadTransaction, run_id: str, idle_since: float) -> bool:
     run = runs.find(db, run_id)
     return run is None or (run.state in FINISHED and run.job is None and run.updated_at <= idle_since)

@@ -11,10 +11,10 @@ import click
 
 from bonnie.cli.connection import Connection, connection_options, exiting_on_errors, url_for
 from bonnie.cli.terminal import echo, echo_json, echo_table, one_line
-from bonnie.client.session import Link, segment
+from bonnie.client.session import ApiSession, segment
 from bonnie.errors import NotFound
 from bonnie.scheduling.times import Timetable
-from bonnie.values import Json, present
+from bonnie.values import Json, drop_empty
 
 
 @click.group()
@@ -38,18 +38,18 @@ def _calling_the_server(command: Callable[..., None]) -> Callable[..., None]:
     return connected
 
 
-def _link(connection: Connection) -> Link:
+def _link(connection: Connection) -> ApiSession:
     transport = None
     if connection.nats_subject:
         from bonnie.nats.api.transport import NatsTransport
 
         transport = NatsTransport(subject=connection.nats_subject)
-    return Link(connection.url, connection.token, transport, retry_seconds=0)
+    return ApiSession(connection.url, connection.token, transport, retry_seconds=0)
 
 
 @schedules.command("list")
 @_calling_the_server
-def list_schedules(link: Link, as_json: bool) -> None:
+def list_schedules(link: ApiSession, as_json: bool) -> None:
     """List the schedules, each with its next time in its own zone."""
     try:
         definitions = link.call("GET", "/schedules")
@@ -70,13 +70,13 @@ def list_schedules(link: Link, as_json: bool) -> None:
 @schedules.command()
 @click.argument("name")
 @_calling_the_server
-def show(link: Link, name: str, as_json: bool) -> None:
+def show(link: ApiSession, name: str, as_json: bool) -> None:
     """Show a schedule's definition, next times and latest occurrence."""
     found = link.call("GET", f"/schedules/{segment(name)}", query={"limit": 1})
     if as_json:
         return echo_json(found)
     definition = found["schedule"]
-    facts = present(
+    facts = drop_empty(
         Name=definition["name"],
         Cron=definition["cron"],
         Zone=_zone(definition),
@@ -96,7 +96,7 @@ def show(link: Link, name: str, as_json: bool) -> None:
 @click.argument("name")
 @click.option("--limit", type=click.IntRange(1, 1000), default=20, show_default=True, help="Occurrences.")
 @_calling_the_server
-def history(link: Link, name: str, limit: int, as_json: bool) -> None:
+def history(link: ApiSession, name: str, limit: int, as_json: bool) -> None:
     """List a schedule's latest occurrences, oldest first."""
     found = link.call("GET", f"/schedules/{segment(name)}", query={"limit": limit})
     if as_json:
@@ -114,9 +114,9 @@ def history(link: Link, name: str, limit: int, as_json: bool) -> None:
 @click.option("--scheduled-at", default="", metavar="TIME", help="As 2026-01-05T07:30:00Z.  [default: now]")
 @click.option("--kind", type=click.Choice(["manual", "external", "cron"]), help="[default: manual]")
 @_calling_the_server
-def trigger(link: Link, name: str, as_json: bool, **body: str) -> None:
+def trigger(link: ApiSession, name: str, as_json: bool, **body: str) -> None:
     """Fire a schedule now. Returns once that is saved, before the work is done."""
-    occurrence = link.call("POST", f"/schedules/{segment(name)}/trigger", body=present(**body))
+    occurrence = link.call("POST", f"/schedules/{segment(name)}/trigger", body=drop_empty(**body))
     if as_json:
         echo_json(occurrence)
     else:

@@ -76,7 +76,9 @@ def serve(
 
 def _refuse_unused_flags(journal: str | None, model: str | None, agents: list[Any]) -> None:
     """Code wins over the variables that these flags set, which must not go unnoticed."""
-    if journal and journal_folder(journal) not in [each._wiring.core.journal.folder for each in agents]:
+    if journal and journal_folder(journal) not in [
+        each._mount_context.runtime.journal.folder for each in agents
+    ]:
         raise ConfigError("--journal has no effect, because app.py gives journal=. Drop one of them.")
     first = (model or "").split(",")[0].strip().lower()  # of a list of fallbacks
     if first and not any(first in each._profile.model.name.lower() for each in agents):

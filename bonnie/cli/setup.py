@@ -16,7 +16,7 @@ from bonnie.platforms.discord import events as discord_interactions
 from bonnie.platforms.payload import Payload
 from bonnie.platforms.telegram.api import UPDATES
 from bonnie.runner.state.admission import CONTROLS
-from bonnie.values import Json, present
+from bonnie.values import Json, drop_empty
 from bonnie.views.chat import Channel
 
 ChannelType = TypeVar("ChannelType", bound=Channel)
@@ -36,7 +36,7 @@ def _channel(default: ChannelType) -> ChannelType:
     """The project's own channel, or the default while it lacks the credentials to load."""
     if Path("app.py").is_file():
         try:
-            mounted = [agent._wiring.channels.get(default.name) for agent in load_agents()]
+            mounted = [agent._mount_context.channels.get(default.name) for agent in load_agents()]
             return next((each for each in mounted if isinstance(each, type(default))), default)
         except ConfigError as error:
             echo(f"app.py does not load yet, so the channel's defaults are used. {error}", err=True)
@@ -69,12 +69,12 @@ def slack(url: str, name: str, socket_mode: bool) -> None:
         "features": {
             "bot_user": {"display_name": name, "always_online": True},
             "app_home": {"messages_tab_enabled": True, "messages_tab_read_only_enabled": False},
-            "slash_commands": [command | present(url=endpoint and f"{endpoint}/cancel")],
+            "slash_commands": [command | drop_empty(url=endpoint and f"{endpoint}/cancel")],
         },
         "oauth_config": {"scopes": {"bot": SCOPES}},
         "settings": {
-            "event_subscriptions": present(request_url=endpoint, bot_events=events),
-            "interactivity": present(is_enabled=True, request_url=endpoint and f"{endpoint}/interactive"),
+            "event_subscriptions": drop_empty(request_url=endpoint, bot_events=events),
+            "interactivity": drop_empty(is_enabled=True, request_url=endpoint and f"{endpoint}/interactive"),
             "socket_mode_enabled": socket_mode,
         },
     }
@@ -150,7 +150,7 @@ def github(url: str, name: str, org: str) -> None:
 
     channel = _channel(GitHub(bot_name=name))
     endpoint = _endpoint(url, channel)
-    permissions: Json = {"issues": "write", "pull_requests": "write"} | present(
+    permissions: Json = {"issues": "write", "pull_requests": "write"} | drop_empty(
         checks="check_suite" in channel.events and "read"
     )
     api_url = settings.setting(channel.api_url, channel.api_url_variable, channel.default_api_url)

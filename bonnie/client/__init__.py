@@ -36,11 +36,11 @@ class Client:
         retry_seconds: float = 30,
     ) -> None:
         from bonnie.client.http import RemoteBackend
-        from bonnie.client.session import Link
+        from bonnie.client.session import ApiSession
 
         if not url and transport is None:
             raise ConfigError('Client needs the server\'s URL, as in Client("http://127.0.0.1:8080").')
-        link = Link(url or "http://agent.invalid", (token or "").strip(), transport, retry_seconds)
+        link = ApiSession(url or "http://agent.invalid", (token or "").strip(), transport, retry_seconds)
         self._backend: Backend = RemoteBackend(link)
         self._close = link.close
 

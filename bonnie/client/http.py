@@ -9,9 +9,9 @@ from typing import Any, Literal, TypeVar
 
 from bonnie.client import decode as replies
 from bonnie.client.conversation import BUSY_STATES, Draft, Info
-from bonnie.client.session import Link, Patience, segment
+from bonnie.client.session import ApiSession, RetryBudget, segment
 from bonnie.errors import BonnieError, NotFound
-from bonnie.values import Answer, Cancellation, Child, Event, Json, Run, Snapshot, Submission, present
+from bonnie.values import Answer, Cancellation, Child, Event, Json, Run, Snapshot, Submission, drop_empty
 
 WAIT_SECONDS = 25  # for one request, which some hosts cut off at 30
 PAGE = 200
@@ -20,7 +20,7 @@ Value = TypeVar("Value")
 
 
 class RemoteBackend:
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: ApiSession) -> None:
         self._link = link
 
     @contextmanager
@@ -48,7 +48,7 @@ class RemoteBackend:
             lambda shape: ([replies.run(each) for each in shape["runs"]], shape.get("next", "")),
             "GET",
             "/runs",
-            query=present(limit=PAGE, after=after, **filters),
+            query=drop_empty(limit=PAGE, after=after, **filters),
         )
 
     def resolve(self, address: str, *, create: bool = False) -> str:
@@ -56,7 +56,7 @@ class RemoteBackend:
         return self._ask(lambda shape: str(shape["run_id"]), method, path, keyed=True)  # by its address
 
     def send(self, draft: Draft, *, wait: bool) -> Run:
-        body = present(
+        body = drop_empty(
             text=draft.text,
             context=draft.context,
             turn_policy=draft.policy,
@@ -97,7 +97,7 @@ class RemoteBackend:
         return self._ask(replies.snapshot, "GET", _run(run_id, "/snapshot"))
 
     def events(self, run_id: str, cursor: int) -> Generator[Event, None, None]:
-        patience = Patience(self._link.retry_seconds)
+        patience = RetryBudget(self._link.retry_seconds)
         while True:
             try:
                 for shape in self._link.lines(_run(run_id, "/stream"), {"cursor": cursor}):
@@ -126,7 +126,7 @@ class RemoteBackend:
     def submit(
         self, run_id: str, text: str, *, request_id: str, context: Sequence[str], policy: str
     ) -> Submission:
-        body = present(text=text, request_id=request_id, context=context, policy=policy)
+        body = drop_empty(text=text, request_id=request_id, context=context, policy=policy)
         path = _run(run_id, "/submissions")
         return self._ask(replies.submission, "POST", path, body=body, keyed=bool(request_id))
 

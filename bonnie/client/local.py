@@ -4,9 +4,9 @@ import json
 from collections.abc import Generator, Sequence
 from typing import Literal
 
-from bonnie.api import LARGEST_PAGE, Caller, RunApi, Sent
+from bonnie.api import MAX_PAGE, Caller, RunApi, Sent
 from bonnie.client.conversation import Draft, Info
-from bonnie.node import Owner
+from bonnie.node import Node
 from bonnie.redaction import scrub
 from bonnie.runner.state.admission import Admitted
 from bonnie.values import APP, Answer, Cancellation, Child, Event, Principal, Run, Snapshot, Submission
@@ -19,7 +19,7 @@ class LocalBackend:
     def __init__(
         self,
         api: RunApi,
-        owner: Owner,
+        owner: Node,
         principal: Principal | None,
         *,
         name: str = "",
@@ -27,7 +27,7 @@ class LocalBackend:
     ) -> None:
         if not isinstance(principal, Principal | None):
             raise TypeError('principal must be a Principal, such as Principal("shop", "user", "42").')
-        self._api, self._owner, self._principal = api, owner, principal
+        self._api, self._node, self._principal = api, owner, principal
         self._info = Info(name, VERSION, ["http", *channels])
 
     def _caller(self) -> Caller:
@@ -36,14 +36,14 @@ class LocalBackend:
     def _turn(self, admitted: Admitted, wait: bool) -> Run:
         if not wait or admitted.outcome in ("steered", "duplicate"):
             return self._api.view(admitted.run_id)
-        with self._owner.borrow(admitted.run_id):
+        with self._node.run_inline(admitted.run_id):
             return self._api.outcome(self._caller(), admitted)
 
     def info(self) -> Info:
         return self._info
 
     def page(self, filters: dict[str, str], after: str) -> tuple[Sequence[Run], str]:
-        return self._api.page(self._caller(), limit=LARGEST_PAGE, after=after, **filters)
+        return self._api.page(self._caller(), limit=MAX_PAGE, after=after, **filters)
 
     def resolve(self, address: str, *, create: bool = False) -> str:
         return (self._api.ensure if create else self._api.binding)(self._caller(), address)[0]
@@ -72,7 +72,7 @@ class LocalBackend:
 
     def wait(self, run_id: str, seconds: float) -> Run:
         self.get(run_id)  # one who may not read the run does not set it going
-        with self._owner.borrow(run_id):
+        with self._node.run_inline(run_id):
             return self._api.wait(self._caller(), run_id, seconds)
 
     def snapshot(self, run_id: str) -> Snapshot:
@@ -80,9 +80,9 @@ class LocalBackend:
 
     def events(self, run_id: str, cursor: int) -> Generator[Event, None, None]:
         # A stream also ends when its reader falls behind, and then resumes like any other.
-        while not self._api.core.stopping.is_set():
+        while not self._api.runtime.stopping.is_set():
             batches = self._api.events(self._caller(), run_id, cursor)
-            with self._owner.borrow(run_id):
+            with self._node.run_inline(run_id):
                 for batch in batches:
                     for event in batch:
                         cursor = max(cursor, event.seq)

@@ -19,7 +19,7 @@ PREFIX = "/bonnie/v1"
 CONNECT_SECONDS = 10
 READ_SECONDS = 60  # longer than a stream's heartbeat, and than one round of a wait
 KEPT_CONNECTIONS = 64
-LONGEST_PAUSE = 2
+MAX_PAUSE = 2
 
 
 class Unreachable(Unavailable):
@@ -40,7 +40,7 @@ class UnexpectedReply(BonnieError):
     code, status = "unexpected_reply", 502
 
 
-class Patience:
+class RetryBudget:
     """Paces the tries of one call, and ends them when failures have lasted too long."""
 
     def __init__(self, seconds: float) -> None:
@@ -58,7 +58,7 @@ class Patience:
         if now >= self._deadline or not isinstance(error, Unavailable | ConnectionLost):
             raise error
         time.sleep(min(self._pause * random.uniform(0.5, 1), self._deadline - now))
-        self._pause = min(self._pause * 2, LONGEST_PAUSE)
+        self._pause = min(self._pause * 2, MAX_PAUSE)
 
 
 def segment(text: str) -> str:
@@ -69,7 +69,7 @@ def segment(text: str) -> str:
         raise BadRequest("An address or ID has a lone surrogate, which is not text.") from None
 
 
-class Link:
+class ApiSession:
     def __init__(self, url: str, token: str, transport: BaseAdapter | None, retry_seconds: float) -> None:
         self._base, self.place = _base_and_place(url)
         if not (token.isascii() and token.isprintable()):
@@ -88,7 +88,7 @@ class Link:
 
     def call(self, method: str, path: str, *, keyed: bool = False, **options: Any) -> Any:
         """The reply's JSON. A call that changes something is tried again only if it is `keyed`."""
-        patience = Patience(self.retry_seconds if keyed or method == "GET" else 0)
+        patience = RetryBudget(self.retry_seconds if keyed or method == "GET" else 0)
         while True:
             try:
                 content = self._send(method, path, **options).content

@@ -16,7 +16,7 @@ from urllib3.connection import HTTPConnection, HTTPSConnection
 
 from bonnie.errors import ConfigError
 from bonnie.models.blocking import call_stoppably
-from bonnie.redaction import keep_secret
+from bonnie.redaction import register_secret
 from bonnie.stopping import Stop
 
 CONNECT_SECONDS = 10
@@ -153,6 +153,6 @@ def _proxy_manager(proxy: str, options: dict[str, Any]) -> urllib3.ProxyManager:
     from requests.utils import get_auth_from_url
 
     user, password = get_auth_from_url(proxy)
-    login = urllib3.make_headers(proxy_basic_auth=f"{user}:{keep_secret(password)}") if user else {}
+    login = urllib3.make_headers(proxy_basic_auth=f"{user}:{register_secret(password)}") if user else {}
     address = urllib3.util.parse_url(proxy)._replace(auth=None).url
     return urllib3.ProxyManager(address, proxy_headers=login, **options)

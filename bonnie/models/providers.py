@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from bonnie import settings
 from bonnie.errors import ConfigError
-from bonnie.redaction import keep_secret
+from bonnie.redaction import register_secret
 
 Api = Literal["messages", "responses", "chat"]
 IMAGE_TYPES = frozenset({"image/png", "image/jpeg", "image/gif", "image/webp"})
@@ -167,4 +167,4 @@ def _check_settings(model: Model) -> None:
         if not isinstance(value, str) or not re.fullmatch(r"[\w-]+:[ -~]*", f"{name}:{value}", re.ASCII):
             raise ConfigError(f"The header {name!r} of {model.name} is not usable. Give one line of ASCII.")
         if re.search("key|token|auth|secret", name, re.IGNORECASE):
-            keep_secret(value.removeprefix("Bearer "))
+            register_secret(value.removeprefix("Bearer "))

@@ -20,7 +20,7 @@ from nats.aio.subscription import Subscription
 
 from bonnie.errors import ConfigError
 from bonnie.nats.loop import BrokerUnavailable, Result, call, shared
-from bonnie.redaction import describe, keep_secret, whereabouts
+from bonnie.redaction import describe, register_secret, safe_traceback
 from bonnie.settings import secret, setting
 
 log = logging.getLogger("bonnie")
@@ -34,13 +34,13 @@ _URL_BREAK = re.compile(r",(?=\s*\w+://)")  # a password may hold a comma too
 HostConnection = Callable[[], tuple[Client, asyncio.AbstractEventLoop]]
 
 
-class Line:
+class Connection:
     """A connection, until it is first lost. Nothing that was begun on one line goes on over the next."""
 
-    def __init__(self, nc: Client, loop: asyncio.AbstractEventLoop, *, is_owned: bool) -> None:
+    def __init__(self, nc: Client, loop: asyncio.AbstractEventLoop, *, has_leader: bool) -> None:
         self.nc, self.loop = nc, loop
         self.fault: Exception | None = None
-        self._is_owned = is_owned
+        self._is_owned = has_leader
         self._pid = os.getpid()
         self._reconnects = nc.stats["reconnects"]  # a host's connection may reconnect by itself
         self._closed = threading.Lock()  # taken once, by whichever thread closes it first
@@ -114,7 +114,7 @@ class Line:
         self._tasks.discard(task)
         if not task.cancelled() and isinstance(error := task.exception(), Exception):
             if not isinstance(error, (*FAULTS, ConfigError)):
-                log.error("A NATS task raised %s", whereabouts(error))
+                log.error("A NATS task raised %s", safe_traceback(error))
             self.fault = self.fault or error
 
     def close(self) -> None:
@@ -148,7 +148,7 @@ class ConnectionSettings:
     connection: HostConnection | None = None  # returns a connection that the host owns, and its loop
 
 
-class Dialer:
+class Connector:
     """Checks the settings when it is made, and connects when it is asked to."""
 
     def __init__(self, given: ConnectionSettings, inbox_prefix: str = "_INBOX") -> None:
@@ -171,13 +171,13 @@ class Dialer:
         self._brokers = [(place, _credentials(given, in_url) | shared_options) for place, in_url in urls]
         self.place = self._brokers[0][0]  # the last that answered
 
-    def dial(self) -> Line:
+    def dial(self) -> Connection:
         """Tries each broker once. Raises `BrokerUnavailable`, or `ConfigError` if all refuse the login."""
         if self._host_connection is not None:
             return _borrow(self._host_connection)
         loop = shared.acquire()
         try:
-            return Line(self._connect_to_any(loop), loop, is_owned=True)
+            return Connection(self._connect_to_any(loop), loop, has_leader=True)
         except BaseException:
             shared.release()
             raise
@@ -248,15 +248,15 @@ class Dialer:
         return nc
 
 
-class Redialer:
+class LazyConnection:
     """A client's line: made at first use, and again at the first use after a loss or a fork."""
 
-    def __init__(self, dialer: Dialer) -> None:
+    def __init__(self, dialer: Connector) -> None:
         self._dialer = dialer
         self._lock = threading.Lock()
-        self._line: Line | None = None
+        self._line: Connection | None = None
 
-    def get(self) -> Line:
+    def get(self) -> Connection:
         with self._lock:
             if self._line is None or not self._line.is_up:
                 self.close()
@@ -286,14 +286,14 @@ def _explain(cause: Exception, place: str) -> Exception:
     return BrokerUnavailable(f"The NATS broker at {place} cannot be reached: {describe(cause)}.")
 
 
-def _borrow(host_connection: HostConnection) -> Line:
+def _borrow(host_connection: HostConnection) -> Connection:
     try:
         given = host_connection()
     except Exception as error:
         raise BrokerUnavailable(f"The NATS connection= function raised {describe(error)}.") from None
     match given:
         case (Client() as nc, asyncio.AbstractEventLoop() as loop):
-            line = Line(nc, loop, is_owned=False)
+            line = Connection(nc, loop, has_leader=False)
             line.require_up()
             return line
     raise ConfigError("The NATS connection= function must return (connection, its running event loop).")
@@ -319,10 +319,10 @@ def _split_url(url: str) -> tuple[str, dict[str, str]]:
     if parts.password is not None:
         credentials = {
             "user": unquote(parts.username or ""),
-            "password": keep_secret(unquote(parts.password)),
+            "password": register_secret(unquote(parts.password)),
         }
     elif parts.username:
-        credentials = {"token": keep_secret(unquote(parts.username))}
+        credentials = {"token": register_secret(unquote(parts.username))}
     return f"{parts.scheme}://{host}", credentials
 
 

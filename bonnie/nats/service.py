@@ -8,11 +8,11 @@ from dataclasses import replace
 from functools import partial
 
 from bonnie.errors import BonnieError, ConfigError
-from bonnie.nats.connection import ConnectionSettings, Dialer, Line
+from bonnie.nats.connection import Connection, ConnectionSettings, Connector
 from bonnie.nats.loop import BrokerUnavailable
 from bonnie.protocols import Finding
-from bonnie.redaction import describe, whereabouts
-from bonnie.runner.runtime import Core
+from bonnie.redaction import describe, safe_traceback
+from bonnie.runner.runtime import Runtime
 from bonnie.threads import spawn
 
 log = logging.getLogger("bonnie")
@@ -22,7 +22,7 @@ FIRST_RETRY_SECONDS = 0.1
 LAST_RETRY_SECONDS = 2
 
 
-class Trouble:
+class LogOnce:
     """Logs a lasting problem once, and again only after it has been over."""
 
     def __init__(self, what: str) -> None:
@@ -48,15 +48,17 @@ class Subscriber:
     def __init__(
         self,
         name: str,
-        core: Core,
+        runtime: Runtime,
         settings: ConnectionSettings,
-        serve: Callable[[Line], AbstractContextManager[object]],
+        serve: Callable[[Connection], AbstractContextManager[object]],
         inbox_prefix: str = "_INBOX",
     ) -> None:
         if callable(settings.connection):
-            settings = replace(settings, connection=partial(core.setup.call_host, settings.connection))
-        self._name, self._core, self._serve = name, core, serve
-        self._dialer = Dialer(settings, inbox_prefix)
+            settings = replace(
+                settings, connection=partial(runtime.config.call_user_code, settings.connection)
+            )
+        self._name, self._runtime, self._serve = name, runtime, serve
+        self._dialer = Connector(settings, inbox_prefix)
 
     def is_stopped(self) -> bool:
         return self._stop.is_set()
@@ -70,9 +72,9 @@ class Subscriber:
         self._thread.join()
 
     def _run(self) -> None:
-        trouble, pause = Trouble(f"The {self._name} channel is down"), FIRST_RETRY_SECONDS
+        trouble, pause = LogOnce(f"The {self._name} channel is down"), FIRST_RETRY_SECONDS
         while not self._stop.is_set():
-            if self._core.stopping.is_set():
+            if self._runtime.stopping.is_set():
                 self._stop.wait(WATCH_SECONDS)
                 continue
             try:
@@ -80,7 +82,7 @@ class Subscriber:
                     log.info("The %s channel is connected through %s", self._name, self._dialer.place)
                     while line.is_up:
                         # Other services stop first, and may be slow to.
-                        if self._stop.wait(WATCH_SECONDS) or self._core.stopping.is_set():
+                        if self._stop.wait(WATCH_SECONDS) or self._runtime.stopping.is_set():
                             break
                         trouble.over()
                         pause = FIRST_RETRY_SECONDS
@@ -89,12 +91,12 @@ class Subscriber:
                             line.fault or BrokerUnavailable("The connection to the broker was lost.")
                         )
             except Exception as error:
-                log.debug("The %s channel stopped on %s", self._name, whereabouts(error))
+                log.debug("The %s channel stopped on %s", self._name, safe_traceback(error))
                 trouble.note(error)
             self._stop.wait(pause)
             pause = min(pause * 2, LAST_RETRY_SECONDS)
 
-    def diagnose(self, inspect: Callable[[Line], Iterable[Finding]]) -> Iterator[Finding]:
+    def diagnose(self, inspect: Callable[[Connection], Iterable[Finding]]) -> Iterator[Finding]:
         """Connects, and neither takes a message nor creates anything."""
         try:
             with closing(self._dialer.dial()) as line:
@@ -107,7 +109,7 @@ class Subscriber:
             yield Finding(str(error), "Start the broker, or correct NATS_URL.")
 
 
-def inspect_subscriptions(line: Line, *subjects: str) -> Finding:
+def inspect_subscriptions(line: Connection, *subjects: str) -> Finding:
     """No subject has a queue group, so a running agent loses nothing to this."""
 
     async def ignore(message: object) -> None:

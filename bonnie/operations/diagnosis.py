@@ -12,7 +12,7 @@ from bonnie.journal import Journal
 from bonnie.operations import disk
 from bonnie.operations.wording import duration, plural
 from bonnie.protocols import ChatModel, Finding, Prompt
-from bonnie.runner.events.socket_relay import owner_answers
+from bonnie.runner.events.socket_relay import leader_answers
 from bonnie.stopping import Stop
 from bonnie.store import outbox, rejections
 from bonnie.values import Message
@@ -22,7 +22,7 @@ LEAST_FREE_BYTES = 50_000_000
 RECENT_SECONDS = 3600
 
 
-class Doubt(Finding):
+class Advisory(Finding):
     """Worth a look, but it may be meant, so it is no fault."""
 
 
@@ -56,29 +56,29 @@ def _contents(journal: Journal) -> Iterator[Finding]:
             f"{journal.path} is damaged: {verdict}", "Restore a backup; `bonnie backup --help` says how."
         )
         return
-    serving = "A server owns it." if owner_answers(journal.folder) else "No server is running on it."
+    serving = "A server owns it." if leader_answers(journal.folder) else "No server is running on it."
     yield Finding(f"{journal.path} is sound. {serving}")
     for channel, state, count, oldest in posts:
         if (age := time.time() - oldest) > 60 or state == "failed":
             text = f"{plural(count, 'post')} to {channel}: {state}, the oldest for {duration(age)}."
-            yield Doubt(text, "`bonnie trace --problems` says why, and how to retry.")
+            yield Advisory(text, "`bonnie trace --problems` says why, and how to retry.")
     for each in refusals:
         if (age := time.time() - each.time) < RECENT_SECONDS:
-            yield Doubt(f"A request on {each.channel} was refused {duration(age)} ago.", each.reason)
+            yield Advisory(f"A request on {each.channel} was refused {duration(age)} ago.", each.reason)
 
 
 def _disk(folder: Path, place: Path) -> Iterator[Finding]:
     if (free := shutil.disk_usage(place).free) < LEAST_FREE_BYTES:
         yield Finding(f"Its disk has {free / 1e6:.0f} MB free.", "Free some room, or run `bonnie prune`.")
-    if reason := disk.doubt(folder):
-        yield Doubt(reason, disk.REMEDY)
+    if reason := disk.durability_warning(folder):
+        yield Advisory(reason, disk.REMEDY)
 
 
 def of_model(model: ChatModel) -> Iterator[Finding]:
     """One small real call to each model, since a broken fallback shows only when it is needed."""
     for each in getattr(model, "models", [model]):
         if each.name == "demo":
-            yield Doubt(
+            yield Advisory(
                 "The model is the offline demo.", "Set BONNIE_MODEL to provider/name, and its API key."
             )
         else:

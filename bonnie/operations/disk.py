@@ -20,7 +20,7 @@ _PLATFORMS = {
 _NETWORK = ("nfs", "nfs4", "cifs", "smb3", "fuse.sshfs", "fuse.gcsfuse", "fuse.s3fs")
 
 
-def doubt(folder: Path) -> str:
+def durability_warning(folder: Path) -> str:
     """Why the folder is no place for a journal, or nothing. The folder need not exist yet."""
     device = nearest_existing(folder).stat().st_dev
     kind = _file_system(device)
@@ -38,7 +38,7 @@ def doubt(folder: Path) -> str:
 
 
 def warn(folder: Path) -> None:
-    if not os.environ.get("BONNIE_DEV_ROOT") and (reason := doubt(folder)):
+    if not os.environ.get("BONNIE_DEV_ROOT") and (reason := durability_warning(folder)):
         log.warning("%s %s", reason, REMEDY)
 
 

@@ -15,7 +15,7 @@ from bonnie.journal import BUSY_SECONDS, Journal
 from bonnie.scheduling import progress
 from bonnie.store import attachments, inbox, nats_tasks, occurrences, outbox, rejections, runs
 from bonnie.store.runs import RunRow
-from bonnie.store.transaction import Reader, Transaction
+from bonnie.store.transaction import ReadTransaction, Transaction
 from bonnie.tools.sandbox.workspace import remove_workspace
 
 BATCH = 25  # conversations to a commit, so that a server's own writes never wait long
@@ -50,7 +50,7 @@ def delete(journal: Journal, run_id: str) -> list[str]:
                 f"The run {run_id} is needed by its parent {tree[0].parent_id}, whose turn goes on."
             )
         for run in tree:
-            if (obstacle := _obstacle(tx, run)) in _REMEDIES:
+            if (obstacle := _blocking_reason(tx, run)) in _REMEDIES:
                 raise Conflict(f"The run {run.id} has {obstacle}. {_REMEDIES[obstacle]}")
         _erase(tx, tree)
     _sweep(journal)
@@ -67,7 +67,7 @@ def prune(journal: Journal, before: float, *, dry_run: bool) -> Pruned:
                 tree = _tree(db, root)
                 if any(run.updated_at >= before for run in tree):
                     continue
-                if obstacle := next(filter(None, (_obstacle(db, run) for run in tree)), ""):
+                if obstacle := next(filter(None, (_blocking_reason(db, run) for run in tree)), ""):
                     pruned.kept[obstacle] += 1
                 else:
                     doomed += tree
@@ -100,7 +100,7 @@ def _prune_occurrences(journal: Journal, before: float, erased_runs: set[str], *
         after_id = batch[-1].fire.id
 
 
-def scour(journal: Journal, *, vacuum: bool) -> None:
+def purge_deleted_data(journal: Journal, *, vacuum: bool) -> None:
     """Take erased text off the disk.
 
     SQLite zeroes what it deletes, but the old pages stay until the write-ahead log is emptied. It also
@@ -140,11 +140,11 @@ def _old_roots(journal: Journal, before: float) -> Iterator[list[str]]:
         after = roots[-1].number
 
 
-def _tree(db: Reader, root: RunRow) -> list[RunRow]:
+def _tree(db: ReadTransaction, root: RunRow) -> list[RunRow]:
     return [root, *(run for child in runs.children(db, root) for run in _tree(db, child))]
 
 
-def _obstacle(db: Reader, run: RunRow) -> str:
+def _blocking_reason(db: ReadTransaction, run: RunRow) -> str:
     if run.state == "waiting":
         return WAITING
     if run.job or inbox.has_unfinished(db, run.id):
@@ -159,17 +159,17 @@ def _erase(tx: Transaction, doomed: Sequence[RunRow]) -> None:
             erase(tx, run.id)
         runs.erase(tx, run)
     rejections.erase(tx, [run.address for run in doomed if run.address and not runs.at(tx, run.address)])
-    tx.set_fact(_UNSWEPT, [*(tx.fact(_UNSWEPT) or ()), *(run.id for run in doomed)])
+    tx.set_meta(_UNSWEPT, [*(tx.get_meta(_UNSWEPT) or ()), *(run.id for run in doomed)])
 
 
 def _sweep(journal: Journal) -> None:
     """Remove the workspaces of erased runs, also those that an interrupted command left."""
     with journal.read() as db:
-        erased = db.fact(_UNSWEPT) or []
+        erased = db.get_meta(_UNSWEPT) or []
         gone = [run_id for run_id in erased if runs.find(db, run_id) is None]  # a task's ID can come again
     if not erased:
         return
     for run_id in gone:
         remove_workspace(journal.folder, run_id)
     with journal.transaction() as tx:
-        tx.set_fact(_UNSWEPT, sorted({*tx.fact(_UNSWEPT)} - {*erased}))
+        tx.set_meta(_UNSWEPT, sorted({*tx.get_meta(_UNSWEPT)} - {*erased}))

@@ -11,10 +11,10 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from bonnie.journal import Journal
-from bonnie.runner.events.socket_relay import owner_answers
+from bonnie.runner.events.socket_relay import leader_answers
 from bonnie.store import inbox, outbox, rejections, runs, totals
 from bonnie.store.totals import BOUNDS, ENDINGS, Totals
-from bonnie.store.transaction import Reader
+from bonnie.store.transaction import ReadTransaction
 
 
 class JournalMetrics(Collector):
@@ -27,10 +27,10 @@ class JournalMetrics(Collector):
     def collect(self) -> list[Metric]:
         with self._journal.read() as db:
             metrics = [*self._turns(db), *self._backlogs(db)]
-        is_owned = owner_answers(self._journal.folder)
-        return [*metrics, GaugeMetricFamily("bonnie_owner_up", "1 if a process executes runs.", is_owned)]
+        has_leader = leader_answers(self._journal.folder)
+        return [*metrics, GaugeMetricFamily("bonnie_owner_up", "1 if a process executes runs.", has_leader)]
 
-    def _turns(self, db: Reader) -> Iterator[Metric]:
+    def _turns(self, db: ReadTransaction) -> Iterator[Metric]:
         by_channel: defaultdict[str, list[Totals]] = defaultdict(list, {name: [] for name in self._channels})
         for row in totals.read(db):
             by_channel[row.channel].append(row)
@@ -50,7 +50,7 @@ class JournalMetrics(Collector):
             calls.add_metric([channel, "error"], sum(row.tool_errors for row in rows))
         yield from (turns, times, tokens, calls)
 
-    def _backlogs(self, db: Reader) -> Iterator[Metric]:
+    def _backlogs(self, db: ReadTransaction) -> Iterator[Metric]:
         states, by_state = (
             runs.count_by_state(db),
             GaugeMetricFamily("bonnie_runs", "Runs.", labels=["state"]),

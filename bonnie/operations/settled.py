@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from bonnie.store.transaction import Reader
+from bonnie.store.transaction import ReadTransaction
 from bonnie.values import Json, Principal
 
 _RECORDS_AHEAD = 50
@@ -18,7 +18,7 @@ class Settled:
     result: str = ""
 
 
-def settled(db: Reader, run_id: str, seq: int) -> Settled | None:
+def settled(db: ReadTransaction, run_id: str, seq: int) -> Settled | None:
     """For a question that is no longer open, by the position of the record that asked it."""
     records = db.records(run_id, seq - 1, seq + _RECORDS_AHEAD)
     if not records or records[0].type != "suspend":

@@ -10,10 +10,10 @@ from bonnie.operations.wording import duration, excerpt, plural
 from bonnie.store import inbox, outbox
 from bonnie.store.inbox import InputRow
 from bonnie.store.outbox import Post
-from bonnie.store.rejections import TurnedAway
+from bonnie.store.rejections import Rejection
 from bonnie.store.runs import RunRow
-from bonnie.store.transaction import Reader, Record
-from bonnie.values import Json, Principal, Usage, present
+from bonnie.store.transaction import ReadTransaction, Record
+from bonnie.values import Json, Principal, Usage, drop_empty
 
 # Where a message stops short of its answer, the most telling first.
 PROBLEMS = (
@@ -28,7 +28,7 @@ PROBLEMS = (
     "dropped",
 )
 UNDER_WAY = ("undelivered", "retrying", "stalled", "waiting", "queued", "running", "sending")
-NO_OWNER = "No server is running on this journal. The work goes on when one starts."
+NO_LEADER = "No server is running on this journal. The work goes on when one starts."
 
 
 @dataclass(frozen=True)
@@ -77,10 +77,10 @@ class Entry:
 
     def to_json(self) -> Json:
         steps = [
-            present(time=_timestamp(step.time), stage=step.stage, detail=step.detail, post=step.post)
+            drop_empty(time=_timestamp(step.time), stage=step.stage, detail=step.detail, post=step.post)
             for step in self.steps
         ]
-        return present(
+        return drop_empty(
             time=_timestamp(self.time),
             channel=self.channel,
             address=self.address,
@@ -98,7 +98,7 @@ def _timestamp(moment: float) -> str:
     return wire.timestamp(datetime.fromtimestamp(moment, UTC))
 
 
-def of_turned_away(row: TurnedAway) -> Entry:
+def of_rejection(row: Rejection) -> Entry:
     steps = [Step(row.time, "received"), Step(row.time, row.outcome, row.reason)]
     since = f"{datetime.fromtimestamp(row.first_time, UTC):%Y-%m-%d %H:%M} UTC"
     if not row.number:
@@ -114,7 +114,7 @@ def of_turned_away(row: TurnedAway) -> Entry:
     )
 
 
-def of_post(post: Post, is_owned: bool) -> Entry:
+def of_post(post: Post, has_leader: bool) -> Entry:
     """For a post that answers no saved message, such as the reply to `/help`."""
     to = post.destination
     return Entry(
@@ -124,18 +124,21 @@ def of_post(post: Post, is_owned: bool) -> Entry:
         address=f"{to.channel}/{to.target}",
         run_id=post.run_id,
         text=excerpt(post.text),
-        steps=[Step(post.created_at, "written", f"A {post.kind} from the agent."), _delivery(post, is_owned)],
+        steps=[
+            Step(post.created_at, "written", f"A {post.kind} from the agent."),
+            _delivery(post, has_leader),
+        ],
     )
 
 
-def of_input(db: Reader, row: InputRow, run: RunRow, is_owned: bool) -> Entry:
+def of_input(db: ReadTransaction, row: InputRow, run: RunRow, has_leader: bool) -> Entry:
     steps = [Step(row.created_at, "received", "" if row.kind == "message" else f"As {row.kind}.")]
     if row.outcome is None:
-        steps.append(_progress(row, run, is_owned))
+        steps.append(_progress(row, run, has_leader))
     elif turn_id := row.outcome.get("turn_id"):
         marks = db.turn_marks(run.id, row.created_at)
         posts = outbox.of_turn(db, run.id, turn_id)
-        later = [*_question(row, marks), *_deliveries(db, posts, is_owned)]
+        later = [*_question(row, marks), *_deliveries(db, posts, has_leader)]
         steps += [*_turn(row, marks), *sorted(later, key=lambda step: step.time)]
         if "question" in row.outcome and run.turn_id != turn_id:
             steps += _sequel(db, row, run)
@@ -154,11 +157,11 @@ def of_input(db: Reader, row: InputRow, run: RunRow, is_owned: bool) -> Entry:
     )
 
 
-def _progress(row: InputRow, run: RunRow, is_owned: bool) -> Step:
+def _progress(row: InputRow, run: RunRow, has_leader: bool) -> Step:
     if run.question:
         return Step(row.created_at, "waiting", f"Queued behind a question. {asked_of(run.question)}")
-    if not is_owned:
-        return Step(row.created_at, "stalled", NO_OWNER)
+    if not has_leader:
+        return Step(row.created_at, "stalled", NO_LEADER)
     if row.state == "queued":
         return Step(row.created_at, "queued", "Behind the work in progress in its conversation.")
     held_for = {
@@ -200,7 +203,7 @@ def _question(row: InputRow, marks: Sequence[Record]) -> Iterator[Step]:
     yield Step(ending.time, stage, "Nobody approved it in time." if verdict == "expired" else by)
 
 
-def _sequel(db: Reader, row: InputRow, run: RunRow) -> Iterator[Step]:
+def _sequel(db: ReadTransaction, row: InputRow, run: RunRow) -> Iterator[Step]:
     """An expiry, or an answer given to a child, begins a turn that has no input of its own."""
     if inbox.any_begun_after(db, row):
         return
@@ -227,16 +230,16 @@ def asked_of(question: Json) -> str:
     return f"Waiting on {waited_on(question)} to {what.get(question['kind'], f'answer {subject}')}."
 
 
-def _deliveries(db: Reader, posts: Sequence[Post], is_owned: bool) -> Iterator[Step]:
+def _deliveries(db: ReadTransaction, posts: Sequence[Post], has_leader: bool) -> Iterator[Step]:
     for post in posts:
-        step = _delivery(post, is_owned)
+        step = _delivery(post, has_leader)
         if step.stage == "sending" and (ahead := outbox.stuck_ahead(db, post)):
             yield Step(step.time, "retrying", f"Behind post {ahead.number}: {ahead.error}", post.number)
         elif post.kind != "settled" or post.error:  # the mere removal of buttons is not worth a step
             yield step
 
 
-def _delivery(post: Post, is_owned: bool) -> Step:
+def _delivery(post: Post, has_leader: bool) -> Step:
     to = post.destination
     kind = {"failure": "failure notice", "root": "opening post", "settled": "verdict"}.get(
         post.kind, post.kind
@@ -250,9 +253,9 @@ def _delivery(post: Post, is_owned: bool) -> Step:
         return Step(at, "undelivered", f"{what} failed: {post.error}", post.number)
     if post.error:
         when = f"at {datetime.fromtimestamp(post.retry_at, UTC):%H:%M:%S} UTC"
-        when = NO_OWNER if not is_owned else f"Next try: {when if post.retry_at > time.time() else 'now'}."
+        when = NO_LEADER if not has_leader else f"Next try: {when if post.retry_at > time.time() else 'now'}."
         tries = plural(post.attempts, "time")
         return Step(at, "retrying", f"{what} failed {tries}: {post.error.rstrip('.')}. {when}", post.number)
-    if not is_owned:
-        return Step(at, "stalled", f"{what} is saved. {NO_OWNER}", post.number)
+    if not has_leader:
+        return Step(at, "stalled", f"{what} is saved. {NO_LEADER}", post.number)
     return Step(at, "sending", f"{what}.")

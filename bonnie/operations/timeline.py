@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from bonnie.store.transaction import Reader, Record
+from bonnie.store.transaction import ReadTransaction, Record
 from bonnie.values import Json, Principal, Usage
 
 _NOTED_STATES = ("failed", "cancelled", "interrupted", "retired")
@@ -40,7 +40,7 @@ class Item:
     seconds: float | None = None
 
 
-def window(db: Reader, run_id: str, until: int, size: int) -> tuple[list[Item], int]:
+def window(db: ReadTransaction, run_id: str, until: int, size: int) -> tuple[list[Item], int]:
     """The items of about `size` records that end at `until`, and the `until` of the window before."""
     records = db.records(run_id, max(until - size, 0), until)
     if until <= size:

@@ -10,9 +10,9 @@ from bonnie.errors import Conflict, NotFound
 from bonnie.journal import Journal
 from bonnie.operations import steps
 from bonnie.operations.steps import Entry
-from bonnie.runner.events.socket_relay import owner_answers
+from bonnie.runner.events.socket_relay import leader_answers
 from bonnie.store import inbox, outbox, rejections, runs
-from bonnie.store.transaction import Reader, Scan
+from bonnie.store.transaction import ReadTransaction, Scan
 from bonnie.values import Run
 
 BATCH = 100
@@ -48,7 +48,7 @@ class Trace:
 
     def page(self, limit: int, *, before: float = math.inf, since: float = 0) -> tuple[list[Entry], float]:
         """Entries, newest first, and the `before` of the next page, or 0 if there is none."""
-        is_owned = owner_answers(self._journal.folder)
+        has_leader = leader_answers(self._journal.folder)
         sources = [self._batched(source, before) for source in (_inputs, _posts, _turned_away)]
         merged = heapq.merge(*sources, self._counted(before), key=lambda found: -found.time)
         entries: list[Entry] = []
@@ -61,7 +61,7 @@ class Trace:
             before = found.time
             if self._may_read(found.run):
                 with self._journal.read() as db:
-                    entry = _explained(db, found.row, is_owned)
+                    entry = _explained(db, found.row, has_leader)
                 if entry and self.fits(entry):
                     entries.append(entry)
         return entries, 0
@@ -71,16 +71,18 @@ class Trace:
 
     def again(self, entries: Sequence[Entry]) -> list[Entry]:
         """The same messages and posts as they stand now, without those that have been erased."""
-        is_owned = owner_answers(self._journal.folder)
-        tables: dict[str, Callable[[Reader, int], Any]] = {
+        has_leader = leader_answers(self._journal.folder)
+        tables: dict[str, Callable[[ReadTransaction, int], Any]] = {
             "inputs": inbox.by_number,
             "posts": outbox.by_number,
         }
         with self._journal.read() as db:
             rows = [row for each in entries if (row := tables[each.table](db, each.number))]
-            return [entry for row in rows if (entry := _explained(db, row, is_owned))]
+            return [entry for row in rows if (entry := _explained(db, row, has_leader))]
 
-    def _batched(self, source: Callable[[Reader, Scan], list[_Found]], before: float) -> Iterator[_Found]:
+    def _batched(
+        self, source: Callable[[ReadTransaction, Scan], list[_Found]], before: float
+    ) -> Iterator[_Found]:
         scan = Scan(before=before, below=2**62, limit=BATCH, **asdict(self._wanted))
         while True:
             with self._journal.read() as db:
@@ -98,36 +100,36 @@ class Trace:
         return [_Found(row.time, row, stand_in(row.channel)) for row in rows if row.time < before]
 
 
-def _inputs(db: Reader, scan: Scan) -> list[_Found]:
+def _inputs(db: ReadTransaction, scan: Scan) -> list[_Found]:
     return [_Found(row.created_at, row, runs.get(db, row.run_id).view()) for row in inbox.scan(db, scan)]
 
 
-def _posts(db: Reader, scan: Scan) -> list[_Found]:
+def _posts(db: ReadTransaction, scan: Scan) -> list[_Found]:
     return [_Found(post.created_at, post, run_of(db, post)) for post in outbox.scan(db, scan)]
 
 
-def _turned_away(db: Reader, scan: Scan) -> list[_Found]:
+def _turned_away(db: ReadTransaction, scan: Scan) -> list[_Found]:
     rows = rejections.scan(db, scan)
     return [_Found(row.time, row, stand_in(row.channel, row.address, row.sender)) for row in rows]
 
 
-def _explained(db: Reader, row: Any, is_owned: bool) -> Entry | None:
-    if isinstance(row, rejections.TurnedAway):
-        return steps.of_turned_away(row)
+def _explained(db: ReadTransaction, row: Any, has_leader: bool) -> Entry | None:
+    if isinstance(row, rejections.Rejection):
+        return steps.of_rejection(row)
     if isinstance(row, outbox.Post):
         is_a_step = row.turn_id and inbox.any_ended_by(db, row.run_id, row.turn_id)
-        return None if is_a_step else steps.of_post(row, is_owned)
+        return None if is_a_step else steps.of_post(row, has_leader)
     # Read again, so that the input and its run are of one moment.
     row, run = inbox.find(db, row.run_id, row.id), runs.find(db, row.run_id)
-    return steps.of_input(db, row, run, is_owned) if row and run else None
+    return steps.of_input(db, row, run, has_leader) if row and run else None
 
 
-def run_of(db: Reader, post: outbox.Post) -> Run:
+def run_of(db: ReadTransaction, post: outbox.Post) -> Run:
     to, run = post.destination, runs.find(db, post.run_id)
     return run.view() if run else stand_in(to.channel, f"{to.channel}/{to.target}")
 
 
-def find_post(db: Reader, number: int) -> outbox.Post:
+def find_post(db: ReadTransaction, number: int) -> outbox.Post:
     if number >= 2**63 or not (found := outbox.by_number(db, number)):
         raise NotFound(f"There is no post {number}.")
     return found

@@ -6,22 +6,22 @@ from collections.abc import Callable
 
 from bonnie.errors import BonnieError, TurnStopped
 from bonnie.platforms.errors import PlatformError, TryLater
-from bonnie.redaction import whereabouts
+from bonnie.redaction import safe_traceback
 from bonnie.stopping import Stop
 from bonnie.threads import NoThread, Workers, spawn
 
 log = logging.getLogger("bonnie")
 
-MOST_AT_ONCE = 8
-LONGEST_PAUSE = 60
+MAX_AT_ONCE = 8
+MAX_PAUSE = 60
 STOP_SECONDS = 0.5  # a loop that is blocked in a call finds the stop set when the call returns
 
 
-class Errands:
+class BestEffortTasks:
     def __init__(self, channel: str) -> None:
         self._channel = channel
         self._workers = Workers(f"{channel}-errand")
-        self._places = threading.Semaphore(MOST_AT_ONCE)
+        self._places = threading.Semaphore(MAX_AT_ONCE)
 
     def offer(self, errand: Callable[[], object]) -> bool:
         """Run it in the background, unless too many are running. Its failure is only logged."""
@@ -44,7 +44,7 @@ class Errands:
         return True
 
 
-class Loop:
+class RetryingLoop:
     """A service that calls `step` again and again, and backs off while it fails.
 
     `report` is told the first failure of a series, for the trace.
@@ -74,7 +74,7 @@ class Loop:
                     if not failures:
                         self._tell(error)
                     asked = min(error.seconds, 3600) if isinstance(error, TryLater) else 0
-                    pause = max(asked, min(2 ** min(failures, 16) / 2, LONGEST_PAUSE))
+                    pause = max(asked, min(2 ** min(failures, 16) / 2, MAX_PAUSE))
                     failures += 1
         except TurnStopped:
             return
@@ -83,7 +83,7 @@ class Loop:
         log.warning(
             "%s failed, and will be tried again: %s",
             self._name,
-            error if isinstance(error, BonnieError) else whereabouts(error),
+            error if isinstance(error, BonnieError) else safe_traceback(error),
         )
         if isinstance(error, PlatformError):
             try:

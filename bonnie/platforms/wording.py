@@ -6,7 +6,7 @@ from bonnie.platforms.base import Button, Platform
 from bonnie.store.outbox import Post
 from bonnie.values import Answer, Json, Principal
 
-MOST_BUTTONS = 25
+MAX_BUTTONS = 25
 NOTHING = "(The agent had nothing to add.)"
 
 _ACTIONS = {
@@ -69,7 +69,7 @@ def buttons(post: Post) -> list[Button]:
         return []
     if post.question["kind"] == "approval":
         return [Button("Approve", f"{post.id}|a", "yes"), Button("Reject", f"{post.id}|r", "no")]
-    options = post.question.get("options", ())[:MOST_BUTTONS]
+    options = post.question.get("options", ())[:MAX_BUTTONS]
     return [Button(_label(option), f"{post.id}|o{at}") for at, option in enumerate(options)]
 
 

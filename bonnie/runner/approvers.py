@@ -5,14 +5,14 @@ A question saves its approvers when it is asked, and may wait through many deplo
 
 import logging
 
-from bonnie.redaction import whereabouts
-from bonnie.runner.runtime import Core
+from bonnie.redaction import safe_traceback
+from bonnie.runner.runtime import Runtime
 from bonnie.runner.state import questions
 from bonnie.runner.state.transcript import Transcript
 from bonnie.stopping import Stop
 from bonnie.store import runs
 from bonnie.store.runs import RunRow
-from bonnie.store.transaction import Reader
+from bonnie.store.transaction import ReadTransaction
 from bonnie.threads import spawn
 
 log = logging.getLogger("bonnie")
@@ -20,12 +20,12 @@ log = logging.getLogger("bonnie")
 PAGE = 200
 
 
-def refresh(core: Core, run_id: str) -> None:
+def refresh(runtime: Runtime, run_id: str) -> None:
     """Call it before an answer is judged. It runs the host's code, so never inside a transaction.
 
     If the tool is gone, or no longer has an approval, the saved approvers stand.
     """
-    with core.journal.read() as db:
+    with runtime.journal.read() as db:
         asker = _asker(db, runs.find(db, run_id))
         if asker is None or (asked := asker.question) is None or "tool" not in asked:
             return
@@ -33,14 +33,14 @@ def refresh(core: Core, run_id: str) -> None:
         transcript.catch_up(db, asker.seq)
     origin = transcript.origin
     try:
-        approval = core.setup.approval_of(asked["tool"], asker.subagent, asker.view(), origin.principal)
+        approval = runtime.config.approval_of(asked["tool"], asker.subagent, asker.view(), origin.principal)
     except Exception as error:  # the turn checks the answer again before the call runs
-        log.error("run=%s could not read its approvers: %s", asker.id, whereabouts(error))
+        log.error("run=%s could not read its approvers: %s", asker.id, safe_traceback(error))
         return
-    guard = questions.guard(approval, origin.speakers)
+    guard = questions.approver_rule(approval, origin.speakers)
     if approval is None or questions.with_guard(asked, guard) == asked:
         return
-    with core.journal.transaction(urgent=True) as tx:
+    with runtime.journal.transaction(urgent=True) as tx:
         run = runs.find(tx, asker.id)
         if run is None or run.turn_id != asker.turn_id:
             return
@@ -50,7 +50,7 @@ def refresh(core: Core, run_id: str) -> None:
             run = parent if parent and (parent.question or {}).get("child") == run.id else None
 
 
-def _asker(db: Reader, run: RunRow | None) -> RunRow | None:
+def _asker(db: ReadTransaction, run: RunRow | None) -> RunRow | None:
     """The run whose call the question is about."""
     while run and run.question and "child" in run.question:
         run = runs.find(db, run.question["child"])
@@ -60,8 +60,8 @@ def _asker(db: Reader, run: RunRow | None) -> RunRow | None:
 class Refresher:
     """A service that refreshes every open question once, so that lists show it to its new approvers."""
 
-    def __init__(self, core: Core) -> None:
-        self._core = core
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
 
     def start(self) -> None:
         self._stop = Stop()
@@ -75,14 +75,14 @@ class Refresher:
         before = 0
         try:
             while True:
-                with self._core.journal.read() as db:
+                with self._runtime.journal.read() as db:
                     waiting = runs.newest(db, limit=PAGE, before=before, state="waiting")
                 for run in waiting:
                     if self._stop.is_set():
                         return
-                    refresh(self._core, run.id)
+                    refresh(self._runtime, run.id)
                 if len(waiting) < PAGE:
                     return
                 before = waiting[-1].number
         except Exception as error:  # each answer still refreshes its own question
-            log.warning("The approvers of open questions were not refreshed: %s", whereabouts(error))
+            log.warning("The approvers of open questions were not refreshed: %s", safe_traceback(error))

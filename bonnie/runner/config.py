@@ -22,7 +22,7 @@ _delegate_to = lru_cache(maxsize=64)(delegate_tool)
 
 
 @dataclass(frozen=True, eq=False)
-class Profile:
+class AgentProfile:
     """The main agent or a subagent. `instructions` and `tools` may be functions of run and caller."""
 
     model: ChatModel
@@ -33,7 +33,7 @@ class Profile:
 
 
 @dataclass(frozen=True)
-class Kit:
+class TurnConfig:
     """A profile, settled for one turn."""
 
     model: ChatModel
@@ -44,19 +44,19 @@ class Kit:
 
 
 @dataclass(kw_only=True)
-class Setup:
+class RunnerConfig:
     """Everything of the agent's own that the runner uses."""
 
-    main: Profile
+    main: AgentProfile
     limits: Limits
-    subagent_profile: Callable[[Subagent, Profile], Profile]
+    subagent_profile: Callable[[Subagent, AgentProfile], AgentProfile]
     sources: dict[str, Source] = field(default_factory=dict)
     workspaces: Workspaces | None = None
     before_model: Callable[[Run, Principal], str | None] | None = None
     on_usage: Callable[[Run, Principal, Usage], object] | None = None
     redelivery_seconds: float = 300  # how long a new owner holds a broker's turn
     # Entered around each call of the host's code.
-    host_context: Callable[[], AbstractContextManager[Any]] = nullcontext
+    app_context: Callable[[], AbstractContextManager[Any]] = nullcontext
     tool_sets: dict[int, ToolSet] = field(default_factory=dict)  # those used so far, to be closed
 
     @property
@@ -64,15 +64,15 @@ class Setup:
         chosen = (self.main.tools, self.main.instructions, self.limits.for_turn, self.before_model)
         return any(map(callable, chosen))
 
-    def call_host(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        with self.host_context(), ending_forks():
+    def call_user_code(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        with self.app_context(), ending_forks():
             result = function(*arguments)
         if inspect.iscoroutine(result):  # it is true, so an access rule would admit everyone
             result.close()
             raise TypeError(f"{result.__qualname__} is async. Give a plain function.")
         return result
 
-    def kit(self, subagent_path: str, run: Run, principal: Principal) -> Kit:
+    def resolve_for_turn(self, subagent_path: str, run: Run, principal: Principal) -> TurnConfig:
         """Runs the host's functions, so it is never called in a transaction."""
         profile = self._profile(subagent_path, run, principal)
         entries = self._entries(profile, run, principal)
@@ -81,15 +81,15 @@ class Setup:
         instructions = profile.instructions
         if callable(instructions):
             instructions = _require(
-                "instructions", self.call_host(instructions, run, principal), str | None, "text"
+                "instructions", self.call_user_code(instructions, run, principal), str | None, "text"
             )
         system = scrub("\n\n".join(filter(None, [instructions, profile.appendix])))
         limits = self.limits
         if limits.for_turn:
             limits = _require(
-                "limits", self.call_host(limits.for_turn, run, principal), Limits, "Limits(...)"
+                "limits", self.call_user_code(limits.for_turn, run, principal), Limits, "Limits(...)"
             )
-        return Kit(profile.model, system, tools, tuple(tool.spec for tool in tools.values()), limits)
+        return TurnConfig(profile.model, system, tools, tuple(tool.spec for tool in tools.values()), limits)
 
     def approval_of(self, name: str, subagent_path: str, run: Run, principal: Principal) -> Approval | None:
         """The approval that a tool has now. It starts no tool server, so any process may ask."""
@@ -101,7 +101,7 @@ class Setup:
         # Without connecting, there is no telling which of two servers has the tool.
         return found[0] if found and all(each == found[0] for each in found) else None
 
-    def _profile(self, subagent_path: str, run: Run, principal: Principal) -> Profile:
+    def _profile(self, subagent_path: str, run: Run, principal: Principal) -> AgentProfile:
         profile = self.main
         for name in filter(None, subagent_path.split("/")):
             offered = self._entries(profile, run, principal)
@@ -111,11 +111,11 @@ class Setup:
             profile = self.subagent_profile(found[0], profile)
         return profile
 
-    def _entries(self, profile: Profile, run: Run, principal: Principal) -> list[Any]:
+    def _entries(self, profile: AgentProfile, run: Run, principal: Principal) -> list[Any]:
         chosen = profile.tools
         if callable(chosen):
             choose = chosen
-            chosen = self.call_host(
+            chosen = self.call_user_code(
                 lambda: list(_require("tools", choose(run, principal), Iterable, "a list"))
             )
         return [*chosen, *profile.built_in]

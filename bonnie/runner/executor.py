@@ -9,9 +9,9 @@ from functools import partial
 
 from bonnie.errors import JournalUnavailable
 from bonnie.journal import Journal
-from bonnie.redaction import whereabouts
-from bonnie.runner.config import Setup
-from bonnie.runner.events.bus import Hub
+from bonnie.redaction import safe_traceback
+from bonnie.runner.config import RunnerConfig
+from bonnie.runner.events.bus import EventBus
 from bonnie.runner.state import admission, children, lifecycle, recovery
 from bonnie.runner.state.transcript import Transcript
 from bonnie.runner.turn.loop import Turn
@@ -24,9 +24,9 @@ CACHED_BYTES = 16 * 1024 * 1024  # of idle runs' histories; a parked run's is ne
 CACHED_RUNS = 256
 
 
-class Pool:
-    def __init__(self, journal: Journal, hub: Hub, setup: Setup) -> None:
-        self._journal, self._hub, self._setup = journal, hub, setup
+class Executor:
+    def __init__(self, journal: Journal, bus: EventBus, setup: RunnerConfig) -> None:
+        self._journal, self._bus, self._setup = journal, bus, setup
         self._workers = Workers("turn")
         self._changed = threading.Condition()
         self._waiting: OrderedDict[str, None] = OrderedDict()
@@ -44,8 +44,8 @@ class Pool:
             held = runs.select(tx, "job IS NOT NULL AND attempts > 0 ORDER BY attempts, ready_at")
         self._suspects = {run.id: run.attempts for run in held}
         self._forget = [
-            self._hub.listen(runs.WORK_TOPIC, self._offer),
-            self._hub.listen(lifecycle.CANCEL_TOPIC, lambda ids: self._cancel(*ids.split(" "))),
+            self._bus.listen(runs.WORK_TOPIC, self._offer),
+            self._bus.listen(lifecycle.CANCEL_TOPIC, lambda ids: self._cancel(*ids.split(" "))),
         ]
 
     def poll(self) -> None:
@@ -158,7 +158,7 @@ class Pool:
         if self._suspects:
             running = [run_id for run_id in self._active if run_id in self._suspects]
             suspect = next(iter(running or (each for each in self._suspects if each in self._waiting)), None)
-            if suspect is not None and self._suspects[suspect] == recovery.MOST_ATTEMPTS - 1:
+            if suspect is not None and self._suspects[suspect] == recovery.MAX_ATTEMPTS - 1:
                 return None if self._active else suspect
             if suspect is not None and not running:
                 return suspect
@@ -168,7 +168,7 @@ class Pool:
     def _turn_for(self, run_id: str) -> Turn:
         if (transcript := self._cache.pop(run_id, None)) is not None:
             self._cached_bytes -= transcript.size
-        return Turn(self._journal, self._hub, self._setup, transcript or Transcript(run_id))
+        return Turn(self._journal, self._bus, self._setup, transcript or Transcript(run_id))
 
     def _launch(self, turn: Turn, *, only_to_cancel: bool = False) -> None:
         self._active[turn.run_id] = turn
@@ -185,7 +185,7 @@ class Pool:
         except JournalUnavailable:
             time.sleep(0.1)  # the poll offers it again
         except Exception as error:
-            log.error("run=%s stopped on %s", turn.run_id, whereabouts(error))
+            log.error("run=%s stopped on %s", turn.run_id, safe_traceback(error))
         finally:
             with self._changed:
                 del self._active[turn.run_id]

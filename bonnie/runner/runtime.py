@@ -8,28 +8,28 @@ from dataclasses import replace
 from bonnie.errors import NotFound
 from bonnie.journal import Journal
 from bonnie.protocols import Service
-from bonnie.runner.config import Setup
-from bonnie.runner.events.bus import Hub
-from bonnie.runner.executor import Pool
+from bonnie.runner.config import RunnerConfig
+from bonnie.runner.events.bus import EventBus
+from bonnie.runner.executor import Executor
 from bonnie.runner.state.admission import Admitted, admit
 from bonnie.store import inbox, outbox, runs
-from bonnie.store.rejections import Strangers
+from bonnie.store.rejections import AuthFailureCounter
 from bonnie.store.transaction import Transaction
 from bonnie.values import Input, Run, new_id
 
 POLL_SECONDS = 1  # covers a lost ring
 
 
-class Core:
-    def __init__(self, journal: Journal, setup: Setup) -> None:
+class Runtime:
+    def __init__(self, journal: Journal, config: RunnerConfig) -> None:
         self.journal = journal
-        self.setup = setup
-        self.hub = Hub()
-        self.strangers = Strangers(journal)
+        self.config = config
+        self.bus = EventBus()
+        self.auth_failures = AuthFailureCounter(journal)
         self.services: dict[str, Service] = {}  # run by the owner, in this order
         self.stopping = threading.Event()  # this process is shutting down
-        self.pool: Pool | None = None  # while this process owns the journal
-        journal.on_ring = self.hub.ring
+        self.pool: Executor | None = None  # while this process owns the journal
+        journal.on_commit = self.bus.notify
 
     def is_executing(self, run_id: str) -> bool:
         return (pool := self.pool) is not None and pool.is_executing(run_id)
@@ -42,7 +42,7 @@ class Core:
     def admit(self, given: Input) -> Admitted:
         """Returns once the input is on disk, and not before."""
         with self.journal.transaction() as tx:
-            return admit(tx, given, self.setup.limits)
+            return admit(tx, given, self.config.limits)
 
     def hand_off(self, tx: Transaction, given: Input, *, opens_thread: bool, root_text: str = "") -> Admitted:
         """Start work at `given.reply_to`: in the conversation there, or in a thread that is yet to be.
@@ -62,7 +62,7 @@ class Core:
         # A message, unlike chat, never answers a question; as a submission it waits behind one.
         work = replace(given, kind="message", policy="queue", submission=True, reply_to=to)
         admitted = admit(
-            tx, replace(work, channel=to.channel, address=f"{to.channel}/{target}"), self.setup.limits
+            tx, replace(work, channel=to.channel, address=f"{to.channel}/{target}"), self.config.limits
         )
         if opens_thread:
             outbox.queue(tx, outbox.Post(destination=to, kind="root", text=root_text, run_id=admitted.run_id))
@@ -81,7 +81,7 @@ class Core:
         That is so when the input is held behind a question, the time is up, or this process stops.
         """
         deadline = time.monotonic() + seconds
-        with self.hub.subscribe(run_id) as subscription:
+        with self.bus.subscribe(run_id) as subscription:
             while True:
                 is_stopping = self.stopping.is_set() and not self.is_executing(run_id)
                 with self.journal.read() as db:
@@ -103,7 +103,7 @@ class Core:
     def wait_for_rest(self, run_id: str, *, seconds: float, abandoned: Callable[[], bool]) -> None:
         """Until the run is in no turn, for a turn that answers no input."""
         deadline = time.monotonic() + seconds
-        with self.hub.subscribe(run_id) as subscription:
+        with self.bus.subscribe(run_id) as subscription:
             while (remaining := deadline - time.monotonic()) > 0:
                 with self.journal.read() as db:
                     if not runs.get(db, run_id).in_turn or abandoned() or self.stopping.is_set():

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
-from bonnie.platforms.background import Errands
+from bonnie.platforms.background import BestEffortTasks
 from bonnie.platforms.base import Platform
-from bonnie.runner.runtime import Core
+from bonnie.runner.runtime import Runtime
 from bonnie.runner.state import replies
 from bonnie.store import runs
 from bonnie.threads import spawn
@@ -27,15 +27,15 @@ class _Sign:
     is_calling: bool = False
 
 
-class Activity:
-    def __init__(self, core: Core, platforms: Mapping[str, Platform]) -> None:
-        self._core, self._platforms = core, platforms
+class TypingIndicator:
+    def __init__(self, runtime: Runtime, platforms: Mapping[str, Platform]) -> None:
+        self._runtime, self._platforms = runtime, platforms
 
     def start(self) -> None:
         self._wake, self._stop = threading.Event(), threading.Event()
         self._signs: dict[tuple[str, str, str], _Sign] = {}  # by turn, channel and target
-        self._errands = {name: Errands(name) for name in self._platforms}
-        self._forget = self._core.hub.listen(runs.WORK_TOPIC, self._ring)
+        self._errands = {name: BestEffortTasks(name) for name in self._platforms}
+        self._forget = self._runtime.bus.listen(runs.WORK_TOPIC, self._notify)
         self._thread = spawn("activity", self._run)
 
     def stop(self) -> None:
@@ -44,7 +44,7 @@ class Activity:
         self._wake.set()
         self._thread.join()
 
-    def _ring(self, run_id: str) -> None:
+    def _notify(self, run_id: str) -> None:
         if not self._wake.is_set():
             self._wake.set()
 
@@ -56,7 +56,7 @@ class Activity:
 
     def _look(self) -> bool:
         """Returns whether any run has work to do."""
-        working = pool.executing() if (pool := self._core.pool) else []
+        working = pool.executing() if (pool := self._runtime.pool) else []
         places = {
             (run.turn_id, place["channel"], place["target"]): place
             for run in working

@@ -13,8 +13,8 @@ from bonnie.errors import BadRequest, ConfigError
 from bonnie.scheduling.times import Timetable
 from bonnie.values import APP, Destination, Principal
 
-LONGEST_NAME = 200
-MOST_DISPATCHES = 1000
+MAX_NAME = 200
+MAX_DISPATCHES = 1000
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class Schedule:
 
     def _check_settings(self) -> None:
         if not is_label(self.name) or "/" in self.name or not self.name.strip(". "):
-            raise ValueError(f"its name is not usable. Give 1 to {LONGEST_NAME} characters, with no slash.")
+            raise ValueError(f"its name is not usable. Give 1 to {MAX_NAME} characters, with no slash.")
         if not isinstance(self.cron, str):
             raise ValueError('its cron expression is not text. Give one such as "0 9 * * *".')
         if self.catch_up not in ("skip", "latest"):
@@ -117,9 +117,9 @@ class Schedule:
 
     def _dispatches(self, made: Any) -> list[Dispatch]:
         is_several = isinstance(made, Iterable) and not isinstance(made, str | bytes | dict)
-        listed = list(islice(made, MOST_DISPATCHES + 1)) if is_several else [made]
-        if len(listed) > MOST_DISPATCHES:
-            raise BadRequest(f"prepare returned more than {MOST_DISPATCHES} dispatches.")
+        listed = list(islice(made, MAX_DISPATCHES + 1)) if is_several else [made]
+        if len(listed) > MAX_DISPATCHES:
+            raise BadRequest(f"prepare returned more than {MAX_DISPATCHES} dispatches.")
         by_key: dict[str, Dispatch] = {}
         for number, dispatch in enumerate(listed, 1):
             if fault := _fault(dispatch):
@@ -132,7 +132,7 @@ class Schedule:
 
 
 def is_label(text: object) -> bool:
-    return isinstance(text, str) and 0 < len(text) <= LONGEST_NAME and text.isprintable()
+    return isinstance(text, str) and 0 < len(text) <= MAX_NAME and text.isprintable()
 
 
 def derived_id(name: str, moment: datetime) -> str:
@@ -157,7 +157,7 @@ def _fault(dispatch: Any) -> str:
     if not isinstance(dispatch.text, str) or not dispatch.text.strip():
         return "has no text"
     if dispatch.key != "" and not is_label(dispatch.key):
-        return f"has a key that is not text of at most {LONGEST_NAME} characters"
+        return f"has a key that is not text of at most {MAX_NAME} characters"
     context = dispatch.context
     if not isinstance(context, list | tuple) or not all(isinstance(line, str) for line in context):
         return "has a context that is not a list of strings"

@@ -8,8 +8,8 @@ from dataclasses import replace
 from functools import partial
 
 from bonnie.errors import BadRequest, BonnieError, Unavailable
-from bonnie.redaction import describe, scrub, whereabouts
-from bonnie.runner.runtime import Core
+from bonnie.redaction import describe, safe_traceback, scrub
+from bonnie.runner.runtime import Runtime
 from bonnie.runner.state.admission import admit
 from bonnie.scheduling import progress
 from bonnie.scheduling.definitions import Dispatch, Fire, Schedule, derived_id
@@ -30,11 +30,11 @@ CUT_OFF = "The server stopped during run. Whether it took effect is unknown, and
 Locate = Callable[[Destination], tuple[Destination, bool]]
 
 
-class Keeper:
+class OccurrenceRunner:
     def __init__(
-        self, core: Core, schedules: Mapping[str, Schedule], locate: Locate, wake: Callable[[], None]
+        self, runtime: Runtime, schedules: Mapping[str, Schedule], locate: Locate, wake: Callable[[], None]
     ) -> None:
-        self._core, self._schedules, self._locate, self._wake = core, schedules, locate, wake
+        self._runtime, self._schedules, self._locate, self._wake = runtime, schedules, locate, wake
         self._calls: dict[str, threading.Thread] = {}  # by occurrence
         self._stopping = threading.Event()
         self.watched_runs: frozenset[str] = frozenset()
@@ -43,7 +43,7 @@ class Keeper:
         """Begin what is pending, and save the state of the rest where it has changed."""
         # Before the read: a call that has ended by now has saved all that it will.
         self._calls = {key: thread for key, thread in self._calls.items() if thread.is_alive()}
-        with self._core.journal.read() as db:
+        with self._runtime.journal.read() as db:
             saved = occurrences.unfinished(db)
             states = [progress.report(db, each).occurrence.state for each in saved]
         self.watched_runs = frozenset(work.run_id for each in saved for work in each.work)
@@ -52,7 +52,7 @@ class Keeper:
             fire = occurrence.fire
             if fire.id in self._calls:
                 continue
-            if state != occurrence.state or self._obstacle(occurrence):
+            if state != occurrence.state or self._blocking_reason(occurrence):
                 self._change(fire, self._settle)
             elif state == "pending" and calling[fire.name] < CALLBACKS_AT_ONCE:
                 calling[fire.name] += 1
@@ -63,7 +63,7 @@ class Keeper:
         for thread in self._calls.values():
             thread.join()
 
-    def _obstacle(self, occurrence: Occurrence) -> str:
+    def _blocking_reason(self, occurrence: Occurrence) -> str:
         """Why an unfinished occurrence that no thread is working on cannot go on."""
         if (schedule := self._schedules.get(occurrence.fire.name)) is None:
             return "The schedule's definition is gone."
@@ -73,13 +73,13 @@ class Keeper:
 
     def _settle(self, tx: Transaction, saved: Occurrence) -> Occurrence:
         now = progress.report(tx, saved).occurrence
-        if now.state in occurrences.UNFINISHED and (reason := self._obstacle(now)):
+        if now.state in occurrences.UNFINISHED and (reason := self._blocking_reason(now)):
             progress.withdraw(tx, now.work, "Scheduled work was withdrawn, because its schedule changed.")
             return replace(now, state="failed", error=reason)
         return now
 
     def _change(self, fire: Fire, change: Callable[[Transaction, Occurrence], Occurrence]) -> None:
-        with self._core.journal.transaction() as tx:
+        with self._runtime.journal.transaction() as tx:
             saved = occurrences.find(tx, fire.id)
             if saved is None or saved.state not in occurrences.UNFINISHED:
                 return
@@ -87,7 +87,7 @@ class Keeper:
         level = logging.WARNING if changed.state == "failed" else logging.INFO
         log.log(level, "schedule=%s occurrence=%s state=%s", fire.name, fire.id, changed.state)
 
-    def _insist(self, fire: Fire, change: Callable[[Transaction, Occurrence], Occurrence]) -> None:
+    def _retry_until_saved(self, fire: Fire, change: Callable[[Transaction, Occurrence], Occurrence]) -> None:
         """Outlasts a failing journal or a full inbox, so that the host's code is not called again."""
         while True:
             try:
@@ -100,7 +100,7 @@ class Keeper:
         schedule = self._schedules[fire.name]
         try:
             if reason := self._attempt(schedule, fire):
-                self._insist(fire, lambda tx, saved: replace(saved, state="failed", error=reason))
+                self._retry_until_saved(fire, lambda tx, saved: replace(saved, state="failed", error=reason))
         except Unavailable:
             pass  # the next owner finds the occurrence as it was last saved
         self._wake()
@@ -108,19 +108,19 @@ class Keeper:
     def _attempt(self, schedule: Schedule, fire: Fire) -> str:
         """Returns why the occurrence failed, if it did."""
         if schedule.run is not None:
-            self._insist(fire, lambda tx, saved: replace(saved, state="running"))
+            self._retry_until_saved(fire, lambda tx, saved: replace(saved, state="running"))
         try:
-            dispatches = self._core.setup.call_host(schedule.call, fire)
+            dispatches = self._runtime.config.call_user_code(schedule.call, fire)
             placed = [self._placed(each) for each in dispatches]
         except BonnieError as error:
             return scrub(str(error))
         except BaseException as error:  # even a `sys.exit()` ends only this occurrence
-            log.error("schedule=%s occurrence=%s raised %s", fire.name, fire.id, whereabouts(error))
+            log.error("schedule=%s occurrence=%s raised %s", fire.name, fire.id, safe_traceback(error))
             return f"{'run' if schedule.run else 'prepare'} raised {describe(error)}"
-        if len(placed) > (room := self._core.setup.limits.inbox):  # no wait would make room for them
+        if len(placed) > (room := self._runtime.config.limits.inbox):  # no wait would make room for them
             return f"There are {len(placed)} dispatches, and the inbox holds {room}."
         try:
-            self._insist(fire, partial(self._save_work, schedule, placed))
+            self._retry_until_saved(fire, partial(self._save_work, schedule, placed))
         except Unavailable:
             raise
         except Exception as error:
@@ -160,9 +160,9 @@ class Keeper:
             key=f"schedule:{dispatch_id}",
         )
         if dispatch.destination is None:
-            admitted = admit(tx, replace(given, new_run_id=dispatch_id), self._core.setup.limits)
+            admitted = admit(tx, replace(given, new_run_id=dispatch_id), self._runtime.config.limits)
         else:
-            admitted = self._core.hand_off(tx, given, opens_thread=opens_thread, root_text=ROOT_TEXT)
+            admitted = self._runtime.hand_off(tx, given, opens_thread=opens_thread, root_text=ROOT_TEXT)
         return Work(
             scrub(dispatch.key),
             dispatch_id,

@@ -7,7 +7,7 @@ from bonnie.runner.state import lifecycle
 from bonnie.store import inbox, occurrences, outbox, runs
 from bonnie.store.occurrences import Occurrence, Work
 from bonnie.store.runs import RunRow
-from bonnie.store.transaction import Reader, Record, Transaction
+from bonnie.store.transaction import ReadTransaction, Record, Transaction
 from bonnie.values import Run, Usage
 
 _ENDINGS = ("completed", "failed", "cancelled")
@@ -34,7 +34,7 @@ class Report:
     progress: list[Progress]
 
 
-def report(db: Reader, saved: Occurrence) -> Report:
+def report(db: ReadTransaction, saved: Occurrence) -> Report:
     progress = [_progress(db, work) for work in saved.work]
     if not progress or saved.state not in ("running", "waiting"):
         return Report(saved, progress)
@@ -56,7 +56,7 @@ def _summary(failed: Progress) -> str:
     return summaries.get(failed.result.state, "its turn was cancelled.")
 
 
-def _progress(db: Reader, work: Work) -> Progress:
+def _progress(db: ReadTransaction, work: Work) -> Progress:
     row, run = inbox.find(db, work.run_id, work.input_id), runs.find(db, work.run_id)
     if row is None or run is None:
         if work.state_when_erased == "completed":
@@ -79,7 +79,7 @@ def _progress(db: Reader, work: Work) -> Progress:
     return Progress(work, "failed", run.view(), result, post.error or "The post was dropped.", post)
 
 
-def _after_the_question(db: Reader, run: RunRow, work: Work, asking_turn: str) -> Run | None:
+def _after_the_question(db: ReadTransaction, run: RunRow, work: Work, asking_turn: str) -> Run | None:
     """A waiting run takes no other message, so the first ending after the question is this work's.
 
     It is read from the records, because an approval that expires resumes the run without any input.
@@ -98,7 +98,7 @@ def _after_the_question(db: Reader, run: RunRow, work: Work, asking_turn: str) -
     return run.view() if run.state == "waiting" else None
 
 
-def _records(db: Reader, run: RunRow, after: int) -> Iterator[Record]:
+def _records(db: ReadTransaction, run: RunRow, after: int) -> Iterator[Record]:
     for start in range(after, run.seq, _RECORDS_A_READ):
         yield from db.records(run.id, start, start + _RECORDS_A_READ)
 

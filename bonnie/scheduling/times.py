@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from itertools import islice, takewhile
 from zoneinfo import ZoneInfo
 
-LONGEST_EXPRESSION = 1000
+MAX_EXPRESSION = 1000
 
 _HOUR = timedelta(hours=1)
 _FULL_NAMES = re.compile(
@@ -24,8 +24,8 @@ class Timetable:
         from cronsim import CronSimError
 
         self.zone = _zone(time_zone)
-        if len(cron) > LONGEST_EXPRESSION:
-            raise ValueError(f"its cron expression is over {LONGEST_EXPRESSION} characters. Shorten it.")
+        if len(cron) > MAX_EXPRESSION:
+            raise ValueError(f"its cron expression is over {MAX_EXPRESSION} characters. Shorten it.")
         if (count := len(cron.split())) != 5:
             raise ValueError(
                 f"{cron!r} has {count} field{'s' * (count != 1)}."

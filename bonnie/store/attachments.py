@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Sequence
 
 from bonnie.redaction import scrub
-from bonnie.store.transaction import Reader, Transaction
+from bonnie.store.transaction import ReadTransaction, Transaction
 from bonnie.values import File, Json
 
 
@@ -20,7 +20,7 @@ def store(tx: Transaction, run_id: str, files: Sequence[File]) -> list[Json]:
     return references
 
 
-def load(db: Reader, run_id: str, references: Sequence[Json]) -> list[File]:
+def load(db: ReadTransaction, run_id: str, references: Sequence[Json]) -> list[File]:
     query = "SELECT data FROM files WHERE run_id = ? AND digest = ?"
     return [
         File(each["filename"], each["media_type"], db.one(query, (run_id, each["digest"]))[0])

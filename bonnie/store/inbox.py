@@ -8,8 +8,8 @@ from bonnie.errors import Overloaded
 from bonnie.runner.state.questions import as_suspend
 from bonnie.store import attachments
 from bonnie.store.runs import RunRow
-from bonnie.store.transaction import Reader, Scan, Transaction, contains, dumps, loads, searchable
-from bonnie.values import ANONYMOUS, Input, Json, Run, Submission, Usage, new_id, present
+from bonnie.store.transaction import ReadTransaction, Scan, Transaction, contains, dumps, loads, searchable
+from bonnie.values import ANONYMOUS, Input, Json, Run, Submission, Usage, drop_empty, new_id
 
 
 @dataclass(slots=True)
@@ -62,7 +62,7 @@ def prepare(
     tx: Transaction, run: RunRow, given: Input, kind: str, policy: str, input_id: str = ""
 ) -> InputRow:
     """The row for an input, not yet saved: `set_state` saves it."""
-    body = present(
+    body = drop_empty(
         text=given.text,
         context=list(given.context),
         speaker=given.speaker,
@@ -92,7 +92,7 @@ def set_state(tx: Transaction, row: InputRow, state: str, outcome: Json | None =
             "UPDATE inputs SET state = ?, ended_at = ?, outcome = ?, turn_id = ? WHERE number = ?",
             (*ending, row.number),
         )
-        tx.ring(row.run_id, "0")
+        tx.notify(row.run_id, "0")
         return
     copies = (searchable(row.body.get("text", "")), bool(row.body.get("submission")))
     (row.number,) = tx.one(
@@ -112,7 +112,7 @@ def set_state(tx: Transaction, row: InputRow, state: str, outcome: Json | None =
     )
 
 
-def _select(db: Reader, where: str, parameters: Sequence[Any] = ()) -> list[InputRow]:
+def _select(db: ReadTransaction, where: str, parameters: Sequence[Any] = ()) -> list[InputRow]:
     rows = db.all(
         "SELECT id, run_id, channel, kind, policy, state, created_at, ended_at, body, outcome, number"
         f" FROM inputs WHERE {where}",
@@ -121,19 +121,19 @@ def _select(db: Reader, where: str, parameters: Sequence[Any] = ()) -> list[Inpu
     return [InputRow(*row[:8], loads(row[8]), row[9] and loads(row[9]), row[10]) for row in rows]  # type: ignore[call-arg]
 
 
-def find(db: Reader, run_id: str, input_id: str) -> InputRow | None:
+def find(db: ReadTransaction, run_id: str, input_id: str) -> InputRow | None:
     return next(iter(_select(db, "run_id = ? AND id = ?", (run_id, input_id))), None)
 
 
-def by_number(db: Reader, number: int) -> InputRow | None:
+def by_number(db: ReadTransaction, number: int) -> InputRow | None:
     return next(iter(_select(db, "number = ?", (number,))), None)
 
 
-def every(db: Reader) -> list[InputRow]:
+def every(db: ReadTransaction) -> list[InputRow]:
     return _select(db, "number > 0 ORDER BY number")
 
 
-def of_run(db: Reader, run_id: str) -> list[InputRow]:
+def of_run(db: ReadTransaction, run_id: str) -> list[InputRow]:
     return _select(db, "run_id = ? ORDER BY number", (run_id,))
 
 
@@ -141,53 +141,55 @@ def of_run(db: Reader, run_id: str) -> list[InputRow]:
 _UNFINISHED = "run_id = ? AND ended_at IS NULL AND state IN ('queued', 'running')"
 
 
-def unfinished(db: Reader, run_id: str, condition: str = "1 = 1", limit: int = 2**62) -> list[InputRow]:
+def unfinished(
+    db: ReadTransaction, run_id: str, condition: str = "1 = 1", limit: int = 2**62
+) -> list[InputRow]:
     """The run's queued and running inputs, oldest first. This reads the whole queue."""
     return _select(db, f"{_UNFINISHED} AND {condition} ORDER BY number LIMIT ?", (run_id, limit))
 
 
-def has_unfinished(db: Reader, run_id: str) -> bool:
+def has_unfinished(db: ReadTransaction, run_id: str) -> bool:
     return db.one(f"SELECT 1 FROM inputs WHERE {_UNFINISHED} LIMIT 1", (run_id,)) is not None
 
 
-def running(db: Reader, run_id: str) -> list[InputRow]:
+def running(db: ReadTransaction, run_id: str) -> list[InputRow]:
     return _select(db, "run_id = ? AND ended_at IS NULL AND state = 'running' ORDER BY number", (run_id,))
 
 
-def queued(db: Reader, run_id: str, limit: int) -> list[InputRow]:
+def queued(db: ReadTransaction, run_id: str, limit: int) -> list[InputRow]:
     where = "run_id = ? AND ended_at IS NULL AND state = 'queued' ORDER BY number LIMIT ?"
     return _select(db, where, (run_id, limit))
 
 
-def next_queued(db: Reader, run_id: str) -> InputRow | None:
+def next_queued(db: ReadTransaction, run_id: str) -> InputRow | None:
     return next(iter(queued(db, run_id, 1)), None)
 
 
-def steers(db: Reader, run: RunRow) -> list[InputRow]:
+def steers(db: ReadTransaction, run: RunRow) -> list[InputRow]:
     return _select(db, "run_id = ? AND state = 'queued' AND policy = 'steer' ORDER BY number", (run.id,))
 
 
-def queued_clears(db: Reader, run_id: str) -> list[InputRow]:
+def queued_clears(db: ReadTransaction, run_id: str) -> list[InputRow]:
     return _select(db, "run_id = ? AND state = 'queued' AND kind = 'clear' ORDER BY number", (run_id,))
 
 
-def submissions(db: Reader, run_id: str) -> list[InputRow]:
+def submissions(db: ReadTransaction, run_id: str) -> list[InputRow]:
     return _select(db, "run_id = ? AND submission = 1 ORDER BY number", (run_id,))
 
 
-def any_ended_by(db: Reader, run_id: str, turn_id: str) -> bool:
+def any_ended_by(db: ReadTransaction, run_id: str, turn_id: str) -> bool:
     """Whether the turn answered an input. It tries the newest first, to end early."""
     query = "SELECT 1 FROM inputs WHERE run_id = ? AND turn_id = ? ORDER BY id DESC LIMIT 1"
     return db.one(query, (run_id, turn_id)) is not None
 
 
-def any_begun_after(db: Reader, row: InputRow) -> bool:
+def any_begun_after(db: ReadTransaction, row: InputRow) -> bool:
     """Whether a later input of the same run has left the queue."""
     query = "SELECT 1 FROM inputs WHERE run_id = ? AND number > ? AND state != 'queued' LIMIT 1"
     return db.one(query, (row.run_id, row.number)) is not None
 
 
-def scan(db: Reader, wanted: Scan) -> list[InputRow]:
+def scan(db: ReadTransaction, wanted: Scan) -> list[InputRow]:
     """With `problems`, this leaves out only what is surely none: the trace judges the rest."""
     at_address = f"run_id IN (SELECT id FROM runs WHERE {Scan.matches('address')})"
     can_expire = contains("outcome", """'"expires_at"'""")
@@ -202,14 +204,14 @@ def scan(db: Reader, wanted: Scan) -> list[InputRow]:
 _IS_HELD = "EXISTS (SELECT 1 FROM runs WHERE runs.id = inputs.run_id AND runs.state = 'waiting')"
 
 
-def require_room(db: Reader, limit: int) -> None:
+def require_room(db: ReadTransaction, limit: int) -> None:
     """Input held behind a question is not counted: nobody's silence may shut the inbox."""
     backlog = "SELECT 1 FROM inputs WHERE ended_at IS NULL {} LIMIT 1 OFFSET ?"
     if all(db.one(backlog.format(condition), (limit - 1,)) for condition in ("", f"AND NOT {_IS_HELD}")):
         raise Overloaded(f"The inbox is full: {limit} inputs are waiting. Try again soon.")
 
 
-def backlog(db: Reader) -> dict[str, tuple[int, float]]:
+def backlog(db: ReadTransaction) -> dict[str, tuple[int, float]]:
     """How many inputs are `queued`, `running`, or `held` behind a question, and when the oldest came."""
     rows = db.all(
         f"SELECT CASE WHEN {_IS_HELD} THEN 'held' ELSE state END, count(*), min(created_at)"
@@ -218,7 +220,7 @@ def backlog(db: Reader) -> dict[str, tuple[int, float]]:
     return {state: (count, oldest) for state, count, oldest in rows}
 
 
-def seen(db: Reader, key: str) -> tuple[str, str] | None:
+def seen(db: ReadTransaction, key: str) -> tuple[str, str] | None:
     """The run and input IDs under which the key was admitted, if it was."""
     row: tuple[str, str] | None = db.one("SELECT run_id, input_id FROM input_keys WHERE key = ?", (key,))
     return row

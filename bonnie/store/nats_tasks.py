@@ -3,7 +3,7 @@
 import json
 from typing import NamedTuple
 
-from bonnie.store.transaction import Reader, Transaction, dumps
+from bonnie.store.transaction import ReadTransaction, Transaction, dumps
 from bonnie.values import Json
 
 REFUSAL_SECONDS = 7 * 86400  # a message that comes back later than this is judged again
@@ -28,7 +28,7 @@ def add_attempt(tx: Transaction, attempt: Attempt, seq: int, *, has_events: bool
     )
 
 
-def find_attempt(db: Reader, run_id: str) -> Attempt | None:
+def find_attempt(db: ReadTransaction, run_id: str) -> Attempt | None:
     row = db.one(f"SELECT {_ATTEMPT} FROM nats_attempts WHERE run_id = ?", (run_id,))
     return Attempt(*row) if row else None
 
@@ -38,7 +38,7 @@ def note_state(tx: Transaction, run_id: str, seq: int) -> None:
     tx.execute("UPDATE nats_attempts SET state_seq = ? WHERE run_id = ?", (seq, run_id))
 
 
-def unpublished(db: Reader, limit: int) -> list[tuple[Attempt, int, int]]:
+def unpublished(db: ReadTransaction, limit: int) -> list[tuple[Attempt, int, int]]:
     """Attempts that have status events due, each with the positions that those lie after and up to."""
     rows = db.all(
         f"SELECT {_ATTEMPT}, published_seq, state_seq FROM nats_attempts"
@@ -52,7 +52,7 @@ def mark_published(tx: Transaction, run_id: str, seq: int) -> None:
     tx.execute("UPDATE nats_attempts SET published_seq = ? WHERE run_id = ?", (seq, run_id))
 
 
-def find_refusal(db: Reader, delivery: str) -> Json | None:
+def find_refusal(db: ReadTransaction, delivery: str) -> Json | None:
     row = db.one("SELECT result FROM nats_refusals WHERE delivery = ?", (delivery,))
     return json.loads(row[0]) if row else None
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from bonnie.scheduling.definitions import Fire
 from bonnie.store import inbox
-from bonnie.store.transaction import Reader, Transaction, dumps
+from bonnie.store.transaction import ReadTransaction, Transaction, dumps
 from bonnie.values import Json
 
 UNFINISHED = ("pending", "running", "waiting")
@@ -51,25 +51,25 @@ def save(tx: Transaction, occurrence: Occurrence) -> None:
     )
 
 
-def find(db: Reader, occurrence_id: str) -> Occurrence | None:
+def find(db: ReadTransaction, occurrence_id: str) -> Occurrence | None:
     return next(iter(_select(db, "WHERE id = ?", (occurrence_id,))), None)
 
 
-def unfinished(db: Reader) -> list[Occurrence]:
+def unfinished(db: ReadTransaction) -> list[Occurrence]:
     return _select(db, f"WHERE state IN {UNFINISHED} ORDER BY name, number")
 
 
-def newest(db: Reader, name: str, limit: int) -> list[Occurrence]:
+def newest(db: ReadTransaction, name: str, limit: int) -> list[Occurrence]:
     return _select(db, "WHERE name = ? ORDER BY scheduled_at DESC, number DESC LIMIT ?", (name, limit))
 
 
-def last_cron_time(db: Reader, name: str, before: datetime) -> datetime | None:
+def last_cron_time(db: ReadTransaction, name: str, before: datetime) -> datetime | None:
     clause = "WHERE name = ? AND kind = 'cron' AND scheduled_at < ? ORDER BY scheduled_at DESC LIMIT 1"
     found = _select(db, clause, (name, _stored(before)))
     return found[0].fire.scheduled_at if found else None
 
 
-def old(db: Reader, before: datetime, after_id: str, limit: int) -> list[Occurrence]:
+def old(db: ReadTransaction, before: datetime, after_id: str, limit: int) -> list[Occurrence]:
     """Finished ones, in the order of their IDs. Never a schedule's last firing, which catching up needs."""
     clause = (
         f"WHERE id > ? AND scheduled_at < ? AND state NOT IN {UNFINISHED} AND (kind != 'cron' OR EXISTS ("
@@ -86,7 +86,7 @@ def erase(tx: Transaction, occurrence_id: str) -> None:
         inbox.remember(tx, f"occurrence:{occurrence_id}", "", "")
 
 
-def was_erased(db: Reader, occurrence_id: str) -> bool:
+def was_erased(db: ReadTransaction, occurrence_id: str) -> bool:
     return inbox.seen(db, f"occurrence:{occurrence_id}") is not None
 
 
@@ -94,7 +94,7 @@ def _stored(moment: datetime) -> str:
     return moment.astimezone(UTC).isoformat(timespec="microseconds")
 
 
-def _select(db: Reader, clause: str, parameters: Sequence[Any] = ()) -> list[Occurrence]:
+def _select(db: ReadTransaction, clause: str, parameters: Sequence[Any] = ()) -> list[Occurrence]:
     columns = "name, id, scheduled_at, kind, revision, state, prepared, error, work"
     rows = db.all(f"SELECT {columns} FROM occurrences {clause}", parameters)
     return [

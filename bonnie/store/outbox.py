@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from bonnie.store.transaction import Reader, Scan, Transaction, dumps
-from bonnie.values import Destination, Json, new_id, present
+from bonnie.store.transaction import ReadTransaction, Scan, Transaction, dumps
+from bonnie.values import Destination, Json, drop_empty, new_id
 
 TOPIC = "outbox"
 ENDED_TOPIC = "posted"  # rung with the ID of a run when one of its posts is sent or refused
@@ -49,11 +49,11 @@ def queue(tx: Transaction, post: Post) -> None:
         " VALUES (?,?,?,?,?,?,?,?,?,'pending','[]',0,0,0,'')",
         (post.id, post.run_id, post.turn_id, to.channel, target, post.kind, question_id, _body(post), tx.now),
     )
-    tx.ring(TOPIC)
+    tx.notify(TOPIC)
 
 
 def _body(post: Post) -> str:
-    body = present(
+    body = drop_empty(
         text=post.text,
         question=post.question,
         answering=post.answering,
@@ -64,7 +64,7 @@ def _body(post: Post) -> str:
     return dumps(body)
 
 
-def _select(db: Reader, where: str, parameters: Sequence[Any] = ()) -> list[Post]:
+def _select(db: ReadTransaction, where: str, parameters: Sequence[Any] = ()) -> list[Post]:
     rows = db.all(
         "SELECT channel, target, body, parts, receipts, unsure, number, id, run_id, turn_id, kind, state,"
         f" attempts, retry_at, error, created_at, ended_at FROM posts WHERE {where}",
@@ -89,50 +89,50 @@ def _post(channel: str, target: str, body: str, parts: str, receipts: str, unsur
     )
 
 
-def of_run(db: Reader, run_id: str) -> list[Post]:
+def of_run(db: ReadTransaction, run_id: str) -> list[Post]:
     return _select(db, "run_id = ? ORDER BY number", (run_id,))
 
 
-def of_turn(db: Reader, run_id: str, turn_id: str) -> list[Post]:
+def of_turn(db: ReadTransaction, run_id: str, turn_id: str) -> list[Post]:
     return _select(db, "run_id = ? AND turn_id = ? ORDER BY number", (run_id, turn_id))
 
 
-def by_number(db: Reader, number: int) -> Post | None:
+def by_number(db: ReadTransaction, number: int) -> Post | None:
     return next(iter(_select(db, "number = ?", (number,))), None)
 
 
-def every(db: Reader) -> list[Post]:
+def every(db: ReadTransaction) -> list[Post]:
     return _select(db, "number > 0 ORDER BY number")
 
 
-def pending(db: Reader) -> list[Post]:
+def pending(db: ReadTransaction) -> list[Post]:
     return _select(db, "state = 'pending' ORDER BY number")
 
 
-def stuck(db: Reader, run_id: str) -> list[Post]:
+def stuck(db: ReadTransaction, run_id: str) -> list[Post]:
     """The run's undelivered posts that have met an error."""
     where = "run_id = ? AND state IN ('pending', 'failed') AND error != '' ORDER BY number"
     return _select(db, where, (run_id,))
 
 
-def stuck_ahead(db: Reader, post: Post) -> Post | None:
+def stuck_ahead(db: ReadTransaction, post: Post) -> Post | None:
     """An earlier post of the same conversation whose error holds this one up."""
     where = "state = 'pending' AND channel = ? AND target = ? AND number < ? AND error != '' LIMIT 1"
     to = post.destination
     return next(iter(_select(db, where, (to.channel, to.target, post.number))), None)
 
 
-def scan(db: Reader, wanted: Scan) -> list[Post]:
+def scan(db: ReadTransaction, wanted: Scan) -> list[Post]:
     at_address = Scan.matches("channel || '/' || target")
     return _select(db, *wanted.clause("created_at", at_address, "state != 'sent'"))
 
 
-def asking(db: Reader, run_id: str, question_id: str) -> list[Post]:
+def asking(db: ReadTransaction, run_id: str, question_id: str) -> list[Post]:
     """The posts that put this question, wherever it was asked."""
     return _select(db, "run_id = ? AND question_id = ? AND kind = 'question'", (run_id, question_id))
 
 
-def asked_in(db: Reader, run_id: str, question_id: str, where: Destination) -> Post | None:
+def asked_in(db: ReadTransaction, run_id: str, question_id: str, where: Destination) -> Post | None:
     """The post that puts this question in that conversation."""
     place = (where.channel, current_target(db, where.channel, where.target))
     for post in asking(db, run_id, question_id):
@@ -142,11 +142,11 @@ def asked_in(db: Reader, run_id: str, question_id: str, where: Destination) -> P
     return None
 
 
-def question_post(db: Reader, post_id: str) -> Post | None:
+def question_post(db: ReadTransaction, post_id: str) -> Post | None:
     return next(iter(_select(db, "kind = 'question' AND id = ?", (post_id,))), None) if post_id else None
 
 
-def asked_from_elsewhere(db: Reader, channel: str, target: str) -> list[Post]:
+def asked_from_elsewhere(db: ReadTransaction, channel: str, target: str) -> list[Post]:
     """The open questions that other conversations have put in this one."""
     unsettled = _select(
         db,
@@ -158,13 +158,13 @@ def asked_from_elsewhere(db: Reader, channel: str, target: str) -> list[Post]:
     return [post for post in unsettled if post.question and post.question.get("elsewhere")]
 
 
-def questions_in(db: Reader, channel: str, target: str) -> list[Post]:
+def questions_in(db: ReadTransaction, channel: str, target: str) -> list[Post]:
     """The latest questions that were put in a conversation, open or not."""
     where = "kind = 'question' AND channel = ? AND target = ? ORDER BY number DESC LIMIT 100"
     return _select(db, where, (channel, target))
 
 
-def last_settled(db: Reader, channel: str, target: str) -> Post | None:
+def last_settled(db: ReadTransaction, channel: str, target: str) -> Post | None:
     """The post that tells how the conversation's most recently settled question ended."""
     where = (
         "run_id IN (SELECT run_id FROM posts WHERE kind = 'question' AND channel = ? AND target = ?)"
@@ -173,13 +173,13 @@ def last_settled(db: Reader, channel: str, target: str) -> Post | None:
     return next(iter(_select(db, where, (channel, target) * 2)), None)
 
 
-def settling(db: Reader, asked: Post) -> Post | None:
+def settling(db: ReadTransaction, asked: Post) -> Post | None:
     """The post that tells how this question ended."""
     posts = _select(db, "run_id = ? AND kind = 'settled'", (asked.run_id,))
     return next((post for post in posts if (post.question or {}).get("post_id") == asked.id), None)
 
 
-def heads(db: Reader) -> list[tuple[str, str, int, float]]:
+def next_posts(db: ReadTransaction) -> list[tuple[str, str, int, float]]:
     """Channel, target, `attempts` and `retry_at` of each conversation's next post, oldest first."""
     return db.all(
         "SELECT channel, target, attempts, retry_at FROM posts WHERE number IN"
@@ -187,12 +187,12 @@ def heads(db: Reader) -> list[tuple[str, str, int, float]]:
     )
 
 
-def head(db: Reader, channel: str, target: str) -> Post | None:
+def head(db: ReadTransaction, channel: str, target: str) -> Post | None:
     where = "state = 'pending' AND channel = ? AND target = ? ORDER BY number LIMIT 1"
     return next(iter(_select(db, where, (channel, target))), None)
 
 
-def begin_try(tx: Transaction, post: Post) -> bool:
+def begin_attempt(tx: Transaction, post: Post) -> bool:
     """Note that the next part may land from now on. False if the post has changed since it was read."""
     saved = tx.one(
         "SELECT receipts FROM posts WHERE number = ? AND id = ? AND state = 'pending' AND target = ?",
@@ -234,10 +234,10 @@ def _update(tx: Transaction, post: Post, **columns: Any) -> None:
         (*columns.values(), post.number, post.id),
     )
     if "state" in columns and post.run_id:
-        tx.ring(ENDED_TOPIC, post.run_id)
+        tx.notify(ENDED_TOPIC, post.run_id)
 
 
-def current_target(db: Reader, channel: str, target: str) -> str:
+def current_target(db: ReadTransaction, channel: str, target: str) -> str:
     row = db.one("SELECT new_target FROM moves WHERE channel = ? AND old_target = ?", (channel, target))
     return str(row[0]) if row else target
 
@@ -257,12 +257,12 @@ def move(tx: Transaction, channel: str, old_target: str, new_target: str) -> Non
         "UPDATE posts SET target = ? WHERE channel = ? AND target = ? AND kind = 'question'",
         (new_target, channel, old_target),
     )
-    tx.ring(TOPIC)
+    tx.notify(TOPIC)
 
 
 def retry(tx: Transaction, number: int) -> bool:
     """Try a failed or waiting post again now, from its first part without a receipt."""
-    tx.ring(TOPIC)
+    tx.notify(TOPIC)
     return bool(
         tx.execute(
             "UPDATE posts SET state = 'pending', retry_at = 0, ended_at = NULL"
@@ -274,7 +274,7 @@ def retry(tx: Transaction, number: int) -> bool:
 
 def drop(tx: Transaction, number: int) -> bool:
     """Give up a failed or waiting post, so that its conversation goes on."""
-    tx.ring(TOPIC)
+    tx.notify(TOPIC)
     return bool(
         tx.execute(
             "UPDATE posts SET state = 'dropped', ended_at = ?"
@@ -293,7 +293,7 @@ def erase_notices(tx: Transaction, before: float) -> None:
     tx.execute("DELETE FROM posts WHERE run_id = '' AND ended_at < ?", (before,))
 
 
-def backlog(db: Reader) -> list[tuple[str, str, int, float]]:
+def backlog(db: ReadTransaction) -> list[tuple[str, str, int, float]]:
     """For each channel, its `pending` and its `failed` posts: how many, and when the oldest was queued."""
     query = "SELECT channel, state, count(*), min(created_at) FROM posts WHERE state = '{}' GROUP BY channel"
     return [row for state in ("pending", "failed") for row in db.all(query.format(state))]

@@ -10,7 +10,7 @@ from typing import Literal
 from bonnie.errors import BonnieError
 from bonnie.journal import Journal
 from bonnie.redaction import scrub
-from bonnie.store.transaction import Reader, Scan, Transaction
+from bonnie.store.transaction import ReadTransaction, Scan, Transaction
 
 KEPT = 5000
 SAVE_SECONDS = 1
@@ -23,7 +23,7 @@ API_REFUSALS = {
 
 
 @dataclass(frozen=True)
-class TurnedAway:
+class Rejection:
     """One authentic event, or (with `number` 0) a count of like requests since `first_time`."""
 
     number: int
@@ -56,12 +56,12 @@ def note(
     tx.execute("DELETE FROM turned_away WHERE number <= ?", (number - KEPT,))
 
 
-def scan(db: Reader, wanted: Scan) -> list[TurnedAway]:
+def scan(db: ReadTransaction, wanted: Scan) -> list[Rejection]:
     if wanted.run_id:
         return []
     where, parameters = wanted.clause("time", Scan.matches("address"))
     query = f"SELECT number, time, channel, outcome, reason, address, sender FROM turned_away WHERE {where}"
-    return [TurnedAway(*row) for row in db.all(query, parameters)]
+    return [Rejection(*row) for row in db.all(query, parameters)]
 
 
 def add_count(tx: Transaction, channel: str, reason: str, count: int) -> None:
@@ -72,11 +72,11 @@ def add_count(tx: Transaction, channel: str, reason: str, count: int) -> None:
     )
 
 
-def counted(db: Reader) -> list[TurnedAway]:
+def counted(db: ReadTransaction) -> list[Rejection]:
     """The counts of requests that proved nothing, the latest first."""
     rows = db.all("SELECT time, channel, reason, count, first_time FROM strangers ORDER BY time DESC")
     return [
-        TurnedAway(0, time, channel, "refused", reason, count=count, first_time=first_time)
+        Rejection(0, time, channel, "refused", reason, count=count, first_time=first_time)
         for time, channel, reason, count, first_time in rows
     ]
 
@@ -86,7 +86,7 @@ def erase(tx: Transaction, addresses: Sequence[str]) -> None:
         tx.execute("DELETE FROM turned_away WHERE address = ?", (address,))
 
 
-class Strangers:
+class AuthFailureCounter:
     """Counts requests with a bad signature. However many come, they cost one commit a second."""
 
     def __init__(self, journal: Journal) -> None:

@@ -11,7 +11,7 @@ from typing import Any, cast
 from bonnie.errors import InvalidRunId, NotFound
 from bonnie.runner.state.questions import as_suspend
 from bonnie.store import nats_tasks, totals
-from bonnie.store.transaction import Reader, Record, Transaction, contains, dumps, loads, searchable
+from bonnie.store.transaction import ReadTransaction, Record, Transaction, contains, dumps, loads, searchable
 from bonnie.values import Json, Run, Usage
 
 STATES = ("pending", "running", "waiting", "interrupted", "completed", "failed", "cancelled", "retired")
@@ -81,7 +81,7 @@ class RunRow:
 
     def make_ready(self, tx: Transaction, job: str = "turn") -> None:
         self.job, self.ready_at = job, tx.now
-        tx.ring(WORK_TOPIC, self.id)
+        tx.notify(WORK_TOPIC, self.id)
 
     def add_usage(self, usage: Usage) -> None:
         counts = usage.counts()
@@ -103,7 +103,7 @@ class RunRow:
             assignments = ", ".join(f"{_COLUMNS[at]} = ?" for at in changed)
             tx.execute(f"UPDATE runs SET {assignments} WHERE number = ?", (*stored, self.number))
         self.saved = values
-        tx.ring(self.id, str(self.seq))
+        tx.notify(self.id, str(self.seq))
 
     def view(self) -> Run:
         return Run(
@@ -137,26 +137,26 @@ _INSERT = (
 _SELECT = f"SELECT {', '.join(_COLUMNS)}, number FROM runs WHERE "
 
 
-def select(db: Reader, where: str, parameters: Sequence[Any] = ()) -> list[RunRow]:
+def select(db: ReadTransaction, where: str, parameters: Sequence[Any] = ()) -> list[RunRow]:
     if isinstance(db, Transaction):
         db.flush()
     return [_load(db, row) for row in db.all(_SELECT + where, parameters)]
 
 
-def _load(db: Reader, row: Sequence[Any]) -> RunRow:
+def _load(db: ReadTransaction, row: Sequence[Any]) -> RunRow:
     values = (*row[:_FIRST_JSON], *[text and loads(text) for text in row[_FIRST_JSON:-1]])
     run = RunRow(*values, number=row[-1], saved=values)  # type: ignore[misc]
     return cast(RunRow, db.rows.setdefault(run.id, run)) if isinstance(db, Transaction) else run
 
 
-def find(db: Reader, run_id: str) -> RunRow | None:
+def find(db: ReadTransaction, run_id: str) -> RunRow | None:
     if isinstance(db, Transaction) and run_id in db.rows:
         return cast(RunRow, db.rows[run_id])
     row = db.one(_SELECT + "id = ?", (run_id,))
     return _load(db, row) if row else None
 
 
-def get(db: Reader, run_id: str) -> RunRow:
+def get(db: ReadTransaction, run_id: str) -> RunRow:
     if not re.fullmatch(r"[A-Za-z0-9_-][A-Za-z0-9_.-]{0,199}", run_id):
         raise InvalidRunId("A run ID is 1 to 200 of A-Z, a-z, 0-9, '-', '_' and '.', with no leading dot.")
     if (run := find(db, run_id)) is None:
@@ -164,7 +164,7 @@ def get(db: Reader, run_id: str) -> RunRow:
     return run
 
 
-def at(db: Reader, address: str) -> RunRow | None:
+def at(db: ReadTransaction, address: str) -> RunRow | None:
     """The run that serves the address now."""
     row = db.one(_SELECT + "id = (SELECT run_id FROM addresses WHERE address = ?)", (address,))
     return _load(db, row) if row else None
@@ -190,11 +190,11 @@ def rebind(tx: Transaction, old_address: str, new_address: str) -> None:
         run.address = new_address
 
 
-def children(db: Reader, parent: RunRow) -> list[RunRow]:
+def children(db: ReadTransaction, parent: RunRow) -> list[RunRow]:
     return select(db, "parent_id = ? ORDER BY number", (parent.id,)) if parent.has_children else []
 
 
-def ready(db: Reader) -> list[tuple[str, str, bool]]:
+def ready(db: ReadTransaction) -> list[tuple[str, str, bool]]:
     """ID, turn ID and `cancelling` of each run that has work to do, oldest first."""
     return db.all(
         "SELECT id, turn_id, cancelling FROM runs"
@@ -202,26 +202,26 @@ def ready(db: Reader) -> list[tuple[str, str, bool]]:
     )
 
 
-def expired(db: Reader, now: float) -> list[RunRow]:
+def expired(db: ReadTransaction, now: float) -> list[RunRow]:
     return select(db, "expires_at <= ? ORDER BY expires_at LIMIT 100", (now,))
 
 
-def every(db: Reader) -> list[RunRow]:
+def every(db: ReadTransaction) -> list[RunRow]:
     return select(db, "number > 0 ORDER BY number")
 
 
-def waiting(db: Reader) -> list[RunRow]:
+def waiting(db: ReadTransaction) -> list[RunRow]:
     return select(db, "state = 'waiting' ORDER BY number")
 
 
-def idle_roots(db: Reader, since: float, after: int, limit: int) -> list[RunRow]:
+def idle_roots(db: ReadTransaction, since: float, after: int, limit: int) -> list[RunRow]:
     """Runs with no parent and no change since a time, from the one after a number on."""
     where = "number > ? AND parent_id IS NULL AND updated_at < ? ORDER BY number LIMIT ?"
     return select(db, where, (after, since, limit))
 
 
 def newest(
-    db: Reader, *, limit: int, before: int = 0, visible_to: str = "", search: str = "", **equal: str
+    db: ReadTransaction, *, limit: int, before: int = 0, visible_to: str = "", search: str = "", **equal: str
 ) -> list[RunRow]:
     """A page of runs. `visible_to` narrows to those that a principal owns or may be asked about.
 
@@ -245,7 +245,7 @@ def newest(
     return select(db, f"{where} ORDER BY number DESC LIMIT ?", (*parameters, before, limit))
 
 
-def count_by_state(db: Reader) -> dict[str, int]:
+def count_by_state(db: ReadTransaction) -> dict[str, int]:
     return dict(db.all("SELECT state, count(*) FROM runs GROUP BY state"))
 
 

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from bonnie.store.transaction import Reader, Record, Transaction, loads
+from bonnie.store.transaction import ReadTransaction, Record, Transaction, loads
 
 ENDINGS = ("completed", "waiting", "failed", "cancelled")
 BOUNDS = (0.1, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0, 300.0, 900.0, math.inf)  # in seconds
@@ -29,7 +29,7 @@ _ADD = (
 )
 
 
-def read(db: Reader) -> list[Totals]:
+def read(db: ReadTransaction) -> list[Totals]:
     return [Totals(*row) for row in db.all(f"SELECT {_COLUMNS} FROM turn_totals")]
 
 
@@ -41,7 +41,7 @@ def count(tx: Transaction, channel: str, run_id: str, record: Record) -> None:
         tx.execute(_ADD, Totals(channel, "", math.inf, 0, 0, *_tokens([record])))
 
 
-def _of_turn(db: Reader, channel: str, run_id: str, ending: Record) -> Totals:
+def _of_turn(db: ReadTransaction, channel: str, run_id: str, ending: Record) -> Totals:
     """Cancelling a parked run ends no turn: it has no `turn` record, so only its calls count."""
     records = db.records(run_id, _previous_rest(db, run_id, ending.seq), ending.seq)
     starts = [record.time for record in records if record.type == "turn"]
@@ -59,7 +59,7 @@ def _of_turn(db: Reader, channel: str, run_id: str, ending: Record) -> Totals:
     )
 
 
-def _previous_rest(db: Reader, run_id: str, seq: int) -> int:
+def _previous_rest(db: ReadTransaction, run_id: str, seq: int) -> int:
     """The position of the last state record before `seq` that left the run outside a turn."""
     while row := db.one(
         "SELECT seq, data FROM records WHERE run_id = ? AND seq < ? AND type = 'state'"

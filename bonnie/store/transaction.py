@@ -95,7 +95,7 @@ class Row(Protocol):
     def save(self, tx: "Transaction") -> None: ...
 
 
-class Reader:
+class ReadTransaction:
     """One consistent view of the journal."""
 
     def __init__(self, db: Database) -> None:
@@ -135,19 +135,19 @@ class Reader:
         )
         return int(row[0]) if row else 0
 
-    def fact(self, name: str) -> Any:
+    def get_meta(self, name: str) -> Any:
         row = self.one("SELECT value FROM facts WHERE name = ?", (name,))
         return loads(row[0]) if row else None
 
 
-class Transaction(Reader):
+class Transaction(ReadTransaction):
     """Changes that are saved together or not at all. No network call or user's code runs in one."""
 
     def __init__(self, db: Database) -> None:
         super().__init__(db)
         self.now = time.time()
         self.rows: dict[str, Row] = {}  # loaded once, changed in memory, saved by `flush`
-        self.rings: dict[tuple[str, str], None] = {}
+        self.notifications: dict[tuple[str, str], None] = {}
 
     def append(self, run_id: str, record: Record) -> None:
         self.execute(
@@ -155,11 +155,11 @@ class Transaction(Reader):
             (run_id, *record[:4], dumps(record.data)),
         )
 
-    def ring(self, topic: str, value: str = "") -> None:
+    def notify(self, topic: str, value: str = "") -> None:
         """Tell the topic's listeners, in every process, once this is committed."""
-        self.rings[topic, value] = None
+        self.notifications[topic, value] = None
 
-    def set_fact(self, name: str, value: Any) -> None:
+    def set_meta(self, name: str, value: Any) -> None:
         self.execute(
             "INSERT INTO facts VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET value = excluded.value",
             (name, dumps(value)),

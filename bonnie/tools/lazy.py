@@ -7,9 +7,9 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from functools import partial
 from typing import Any
 
-from bonnie.stopping import Bell, Stop
+from bonnie.stopping import Stop, Wakeup
 
-MOST_ITEMS = 100_000  # an endless generator must not fill the memory
+MAX_ITEMS = 100_000  # an endless generator must not fill the memory
 
 
 class Unfinished(Exception):
@@ -43,8 +43,8 @@ def _has_no_text(value: Any) -> bool:
 
 
 def _add(items: list[Any], item: Any) -> None:
-    if len(items) == MOST_ITEMS:
-        raise Unfinished(f"it was stopped after {MOST_ITEMS} items")
+    if len(items) == MAX_ITEMS:
+        raise Unfinished(f"it was stopped after {MAX_ITEMS} items")
     items.append(item)
 
 
@@ -64,11 +64,11 @@ def _drain(iterator: Iterator[Any], stop: Stop) -> Any:
 
 
 def _wait(future: Future[Any], stop: Stop) -> Any:
-    bell = Bell()
-    future.add_done_callback(lambda _: bell.ring())
+    wakeup = Wakeup()
+    future.add_done_callback(lambda _: wakeup.notify())
     while not future.done():
-        with stop.waking(bell.ring):
-            bell.wait(60)
+        with stop.waking(wakeup.notify):
+            wakeup.wait(60)
     return future.result()
 
 

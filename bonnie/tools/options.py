@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from bonnie.errors import ConfigError
-from bonnie.redaction import keep_secret
+from bonnie.redaction import register_secret
 
 _CREDENTIAL = re.compile(r"key|token|secret|passw|credential|auth|cookie", re.IGNORECASE)
 
@@ -27,7 +27,7 @@ def named_strings(option: str, given: Mapping[str, str] | None) -> dict[str, str
         if not isinstance(value, str) or "\0" in value or not re.fullmatch(r"[^=\s\0]+", name):
             raise ConfigError(f"{option} has no usable value for {name!r}. Give a string.")
         if _CREDENTIAL.search(name):
-            keep_secret(re.sub(r"(?i)^(bearer|basic|token) +", "", value.strip()))
+            register_secret(re.sub(r"(?i)^(bearer|basic|token) +", "", value.strip()))
     return dict(given or {})
 
 

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from pydantic_core import to_json, to_jsonable_python
 
 from bonnie.errors import ToolError, TurnStopped
-from bonnie.redaction import describe, scrub, well_formed, whereabouts
+from bonnie.redaction import describe, safe_traceback, scrub, well_formed
 from bonnie.stopping import Stop
 from bonnie.threads import ending_forks
 from bonnie.tools.lazy import Unfinished, finish
@@ -29,20 +29,20 @@ def run_tool(
     tool: Tool,
     context: ToolContext,
     arguments: Json,
-    host_context: Callable[[], AbstractContextManager[Any]] = nullcontext,
+    app_context: Callable[[], AbstractContextManager[Any]] = nullcontext,
 ) -> ToolOutput:
     """Never raises: even `sys.exit()` is only this call's failure."""
     output: ToolOutput | None = None
     crash: BaseException | None = None
     try:
-        with host_context():
+        with app_context():
             try:
                 output = _run(tool, context, arguments)
             except BaseException as error:
                 output, crash = ToolOutput(describe(error), is_error=True), error
                 raise  # the host's teardown must see it, or it would commit half of the work
     except BaseException as error:
-        log.warning("run=%s tool %s raised %s", context.run_id, tool.name, whereabouts(error))
+        log.warning("run=%s tool %s raised %s", context.run_id, tool.name, safe_traceback(error))
         if output is None:
             return ToolOutput(f"The tool was not run: {describe(error)}", is_error=True)
         if error is not crash:  # from the teardown, where a database session may commit
@@ -66,7 +66,7 @@ def _run(tool: Tool, context: ToolContext, arguments: Json) -> ToolOutput:
     except Exception as error:
         if not has_returned:
             raise
-        log.warning("run=%s tool %s did not finish: %s", context.run_id, tool.name, whereabouts(error))
+        log.warning("run=%s tool %s did not finish: %s", context.run_id, tool.name, safe_traceback(error))
         cause = str(error) if isinstance(error, Unfinished) else describe(error)
         return ToolOutput(f"The tool did not finish: {cause}. {EFFECT_UNKNOWN}", is_error=True)
 

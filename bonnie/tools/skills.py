@@ -19,10 +19,10 @@ from bonnie.tools.sandbox import reading
 from bonnie.tools.sandbox.paths import Root
 from bonnie.tools.tool import Tool, ToolContext, ToolOutput
 
-LONGEST_NAME = 64
-LONGEST_DESCRIPTION = 1024
-LONGEST_HEADER = 16 * 1024
-MOST_FILES_LISTED = 100
+MAX_NAME = 64
+MAX_DESCRIPTION = 1024
+MAX_HEADER = 16 * 1024
+MAX_FILES_LISTED = 100
 
 _HEADER = re.compile(r"---[ \t]*\n(.*?)^---[ \t]*$", re.DOTALL | re.MULTILINE)
 # Only these two are read, so no other field can be wrong. Each runs up to the next line with a key.
@@ -107,7 +107,7 @@ def _load(folder: Path) -> Iterator[Skill]:
             main = next((each for each in entry.iterdir() if each.name.lower() == "skill.md"), None)
             if main is None:
                 raise ConfigError(f"The skill {entry} has no SKILL.md. Add one, or move the folder away.")
-            files = list(islice(_bundled(main), MOST_FILES_LISTED))
+            files = list(islice(_bundled(main), MAX_FILES_LISTED))
             yield replace(parse(read_text(main), main, entry.name), files=files)
         elif entry.suffix.lower() in (".md", ".txt"):
             yield parse(read_text(entry), entry, entry.stem)
@@ -138,7 +138,7 @@ def parse(text: str, path: Path, default_name: str) -> Skill:
         return ConfigError(f"The skill {path} {why}.")
 
     stripped = text.lstrip()
-    if not (header := _HEADER.match(stripped[:LONGEST_HEADER])):
+    if not (header := _HEADER.match(stripped[:MAX_HEADER])):
         raise broken("has no header. Begin it with `name:` and `description:` between two lines of ---")
     fields: dict[str, Any] = {}
     lines = textwrap.dedent(header[1])
@@ -154,12 +154,10 @@ def parse(text: str, path: Path, default_name: str) -> Skill:
         with suppress(yaml.YAMLError, RecursionError, ValueError, OverflowError, TypeError):
             fields = dict(yaml.load(lines, yaml.BaseLoader))  # written as {name: ..., description: ...}
     name, description = fields.get("name") or default_name, fields.get("description")
-    if not isinstance(name, str) or not re.fullmatch(rf"\w[\w .-]{{0,{LONGEST_NAME - 1}}}", name):
-        raise broken(f"has an unusable name. Use up to {LONGEST_NAME} letters, digits and hyphens")
-    if not isinstance(description, str) or not 0 < len(description.strip()) <= LONGEST_DESCRIPTION:
-        raise broken(
-            f"needs a `description:` of 1 to {LONGEST_DESCRIPTION} characters, saying when to use it"
-        )
+    if not isinstance(name, str) or not re.fullmatch(rf"\w[\w .-]{{0,{MAX_NAME - 1}}}", name):
+        raise broken(f"has an unusable name. Use up to {MAX_NAME} letters, digits and hyphens")
+    if not isinstance(description, str) or not 0 < len(description.strip()) <= MAX_DESCRIPTION:
+        raise broken(f"needs a `description:` of 1 to {MAX_DESCRIPTION} characters, saying when to use it")
     if not (body := stripped[header.end() :].strip()):
         raise broken("has no instructions. Write them below the header")
     return Skill(name, " ".join(description.split()), body, path)

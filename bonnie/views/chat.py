@@ -14,21 +14,21 @@ from bonnie import settings
 from bonnie.delivery import Sender
 from bonnie.errors import BadRequest, BonnieError, ConfigError, Overloaded, Unauthenticated
 from bonnie.platforms import web
-from bonnie.platforms.background import Errands, Loop
+from bonnie.platforms.background import BestEffortTasks, RetryingLoop
 from bonnie.platforms.base import Heard, Ignored, Part, Platform, Press
 from bonnie.platforms.errors import Refused, TryLater
 from bonnie.platforms.payload import Payload
-from bonnie.redaction import whereabouts
+from bonnie.redaction import safe_traceback
 from bonnie.runner import approvers
 from bonnie.runner.state import lifecycle
 from bonnie.runner.state.admission import Admitted
-from bonnie.runner.state.chat import Door, QuestionInFlight
-from bonnie.runner.typing_indicator import Activity
+from bonnie.runner.state.chat import ChatAdmission, QuestionInFlight
+from bonnie.runner.typing_indicator import TypingIndicator
 from bonnie.stopping import Stop
 from bonnie.store import outbox, rejections
 from bonnie.store.transaction import Transaction
-from bonnie.values import Destination, Json, Principal, present
-from bonnie.views.routing import Wiring, error_response, json_response, read_raw
+from bonnie.values import Destination, Json, Principal, drop_empty
+from bonnie.views.routing import MountContext, error_response, json_response, read_raw
 
 __all__ = ["Channel", "Heard", "Part", "Payload", "Press", "Refused", "TryLater"]
 
@@ -67,7 +67,7 @@ class Channel(Platform):
         self.api_url = api_url or ""
         self.turn_policy = turn_policy or "steer"
         self.receive_only = receive_only
-        self.errands = Errands(self.name)
+        self.errands = BestEffortTasks(self.name)
         if not re.fullmatch(r"[a-z][a-z0-9_-]*", self.name):
             raise ConfigError(f"The channel name {self.name!r} is not usable. Use a-z, 0-9, _ and -.")
         if not re.fullmatch(r"(/[\w.~-]+)+", self.path):
@@ -122,15 +122,17 @@ class Channel(Platform):
             self.api_url = web.base_url(url, self.api_url_variable)
         self.configure()
 
-    def mount(self, wiring: Wiring) -> None:
+    def mount(self, mount_context: MountContext) -> None:
         self.prepare()
-        core = self.core = wiring.core
-        self._door = Door(self.name, self.turn_policy, core.setup.limits, replies=not self.receive_only)
-        core.setup.sources[self.name] = self
+        runtime = self.runtime = mount_context.runtime
+        self._admission = ChatAdmission(
+            self.name, self.turn_policy, runtime.config.limits, replies=not self.receive_only
+        )
+        runtime.config.sources[self.name] = self
         if not self.receive_only:
-            if not isinstance(sender := core.services.get("outbox"), Sender):
-                sender = Sender(core.journal, core.hub.listen, lifecycle.move, wiring.channels)
-                core.services |= {"outbox": sender, "activity": Activity(core, sender.platforms)}
+            if not isinstance(sender := runtime.services.get("outbox"), Sender):
+                sender = Sender(runtime.journal, runtime.bus.listen, lifecycle.move, mount_context.channels)
+                runtime.services |= {"outbox": sender, "activity": TypingIndicator(runtime, sender.platforms)}
             sender.platforms[self.name] = self
         if routes := self.routes():
             self.blueprint = Blueprint(self.name, __name__)
@@ -146,7 +148,7 @@ class Channel(Platform):
 
     def in_owner(self, name: str, step: Callable[[Stop], object]) -> None:
         """Have the journal's owner call `step` over and over."""
-        self.core.services[name] = Loop(name, step, self.ignore)
+        self.runtime.services[name] = RetryingLoop(name, step, self.ignore)
 
     def checked(self, destination: Destination) -> Destination:
         """The destination of a hand-off, or `BadRequest`."""
@@ -164,16 +166,16 @@ class Channel(Platform):
         arrived_at = time.monotonic()
         if not (heard.id and heard.sender and re.fullmatch(self.target_pattern, heard.target)):
             return self.ignore("The message lacks a usable ID, sender or conversation.")
-        with self.core.journal.read() as db:
-            arrival = self._door.arrival(db, heard)
+        with self.runtime.journal.read() as db:
+            arrival = self._admission.arrival(db, heard)
 
-        def is_expected(patient: bool) -> bool:
-            with self.core.journal.read() as db:
-                return self._door.is_expected(db, heard, patient)
+        def is_expected(wait_for_receipt: bool) -> bool:
+            with self.runtime.journal.read() as db:
+                return self._admission.is_expected(db, heard, wait_for_receipt)
 
-        def admit(patient: bool) -> Admitted:
-            with self.core.journal.transaction(urgent=True) as tx:
-                admitted = self._door.hear(tx, heard, sender, arrival, patient)
+        def admit(wait_for_receipt: bool) -> Admitted:
+            with self.runtime.journal.transaction(urgent=True) as tx:
+                admitted = self._admission.hear(tx, heard, sender, arrival, wait_for_receipt)
                 if also and admitted.outcome not in ("duplicate", "refused"):
                     also(tx)
             return admitted
@@ -185,11 +187,11 @@ class Channel(Platform):
         if not heard.is_event and (refusal := self.refusal(sender, heard.target)):
             return refusal
         for run_id in arrival.run_ids:
-            approvers.refresh(self.core, run_id)
+            approvers.refresh(self.runtime, run_id)
         try:
             return _patiently(admit, arrived_at)
         except Overloaded:
-            self.core.strangers.count(self.name, "The inbox was full, so the message was turned back.")
+            self.runtime.auth_failures.count(self.name, "The inbox was full, so the message was turned back.")
             raise
 
     def press(self, press: Press) -> Admitted:
@@ -199,11 +201,11 @@ class Channel(Platform):
         sender = self.principal(press)
         if refusal := self.refusal(sender, press.target):
             return refusal
-        with self.core.journal.read() as db:
-            run_id = self._door.pressed_run(db, press)
-        approvers.refresh(self.core, run_id)
-        with self.core.journal.transaction(urgent=True) as tx:
-            return self._door.press(tx, press, sender)
+        with self.runtime.journal.read() as db:
+            run_id = self._admission.pressed_run(db, press)
+        approvers.refresh(self.runtime, run_id)
+        with self.runtime.journal.transaction(urgent=True) as tx:
+            return self._admission.press(tx, press, sender)
 
     def ignore(self, reason: str = "", target: str = "", sender: str = "") -> Admitted:
         """Note for the trace why an authentic event starts nothing. `reason` never quotes a message."""
@@ -212,12 +214,12 @@ class Channel(Platform):
         return Admitted("ignored")
 
     def move(self, old_target: str, new_target: str) -> None:
-        with self.core.journal.transaction(urgent=True) as tx:
+        with self.runtime.journal.transaction(urgent=True) as tx:
             if outbox.current_target(tx, self.name, new_target) != old_target:
                 lifecycle.move(tx, self.name, old_target, new_target)
 
     def principal(self, source: Heard | Press) -> Principal:
-        attributes = present(name=source.sender_name[:80]) | dict(source.attributes)
+        attributes = drop_empty(name=source.sender_name[:80]) | dict(source.attributes)
         return Principal(self.name, "user", source.sender, attributes)
 
     def refusal(self, sender: Principal, target: str) -> Admitted | None:
@@ -235,9 +237,9 @@ class Channel(Platform):
     def call_host(self, name: str, function: Callable[..., Any], *arguments: Any) -> Any:
         """An error in the host's code admits nothing and acknowledges nothing."""
         try:
-            return self.core.setup.call_host(function, *arguments)
+            return self.runtime.config.call_user_code(function, *arguments)
         except Exception as error:
-            log.error("%s of %s raised %s", name, self.name, whereabouts(error))
+            log.error("%s of %s raised %s", name, self.name, safe_traceback(error))
             reason = f"The channel's {name} function raised {type(error).__name__}."
             self._note("refused", reason, "", "")
             raise BonnieError(reason) from None
@@ -247,7 +249,7 @@ class Channel(Platform):
 
     def _note(self, outcome: Any, reason: str, target: str, sender: str) -> None:
         address, name = target and f"{self.name}/{target}", sender and f"{self.name}:{sender}"
-        with self.core.journal.transaction(urgent=True) as tx:
+        with self.runtime.journal.transaction(urgent=True) as tx:
             rejections.note(tx, self.name, outcome, reason, address=address, sender=name)
 
     def _view(self, handler: Handler) -> Callable[[], Response]:
@@ -266,7 +268,7 @@ class Channel(Platform):
             if not self.verify(request):
                 raise Unauthenticated(f"The signature is wrong or missing. Check {self.secret_variable}.")
         except Unauthenticated as error:
-            self.core.strangers.count(self.name, str(error))
+            self.runtime.auth_failures.count(self.name, str(error))
             raise
 
 

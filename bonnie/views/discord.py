@@ -19,7 +19,7 @@ from bonnie.store import outbox
 from bonnie.store.transaction import Transaction
 from bonnie.values import Json
 from bonnie.views.chat import Allow, Channel
-from bonnie.views.routing import Wiring
+from bonnie.views.routing import MountContext
 
 PONG, REPLY, DEFER, ACKNOWLEDGE, UPDATE, NO_CHOICES = 1, 4, 5, 6, 7, 8
 AUTOCOMPLETE = 4
@@ -69,9 +69,9 @@ class Discord(Channel, DiscordPlatform):
             ) from None
         self.bot_token = self.credential(self.bot_token, "DISCORD_BOT_TOKEN", to_post=True)
 
-    def mount(self, wiring: Wiring) -> None:
-        super().mount(wiring)
-        self.journal = wiring.core.journal
+    def mount(self, mount_context: MountContext) -> None:
+        super().mount(mount_context)
+        self.journal = mount_context.runtime.journal
         self.in_owner("Discord's sweep of tokens", self.sweep_tokens)
 
     def verify(self, request: Request) -> bool:

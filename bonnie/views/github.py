@@ -22,7 +22,7 @@ from bonnie.platforms.payload import Payload
 from bonnie.protocols import Finding
 from bonnie.values import Json, Principal
 from bonnie.views.chat import Allow, Channel
-from bonnie.views.routing import Wiring
+from bonnie.views.routing import MountContext
 
 TRUSTED = ("OWNER", "MEMBER", "COLLABORATOR")
 
@@ -85,11 +85,12 @@ class GitHub(Channel, GitHubPlatform):
                 raise ConfigError("The github channel needs GITHUB_APP_ID. Set it.")
             self.app = App(self.api_url, app_id, key)
 
-    def mount(self, wiring: Wiring) -> None:
-        super().mount(wiring)
+    def mount(self, mount_context: MountContext) -> None:
+        super().mount(mount_context)
         if self.app:
             self.in_owner(
-                "GitHub's redelivery", partial(redeliver, self.app, wiring.core.journal, self.events)
+                "GitHub's redelivery",
+                partial(redeliver, self.app, mount_context.runtime.journal, self.events),
             )
 
     def is_allowed_by_default(self, sender: Principal) -> bool:

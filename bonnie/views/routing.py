@@ -25,8 +25,8 @@ from bonnie.errors import (
     Unauthenticated,
     Unavailable,
 )
-from bonnie.redaction import whereabouts
-from bonnie.runner.runtime import Core
+from bonnie.redaction import safe_traceback
+from bonnie.runner.runtime import Runtime
 from bonnie.store.rejections import API_REFUSALS
 from bonnie.values import ANONYMOUS, Destination
 from bonnie.views.access import Access
@@ -59,11 +59,11 @@ class Route:
 
 
 @dataclass
-class Wiring:
+class MountContext:
     """What a channel is given when it is mounted."""
 
     name: str
-    core: Core
+    runtime: Runtime
     api: RunApi
     access: Access
     channels: dict[str, Any] = field(default_factory=dict)  # by name, without `http`
@@ -72,9 +72,9 @@ class Wiring:
     has_console: bool = False
 
 
-def chat_channel(wiring: Wiring, destination: Destination) -> Any:
+def chat_channel(mount_context: MountContext, destination: Destination) -> Any:
     """The mounted channel that can deliver to a destination."""
-    channel = wiring.channels.get(destination.channel)
+    channel = mount_context.channels.get(destination.channel)
     if not hasattr(channel, "opens_threads"):
         raise BadRequest(f"No chat channel named {destination.channel!r} is mounted. Add it to channels=.")
     return channel
@@ -88,11 +88,11 @@ class _AnyText(BaseConverter):
     weight = 300
 
 
-def api_blueprint(wiring: Wiring) -> Blueprint:
+def api_blueprint(mount_context: MountContext) -> Blueprint:
     blueprint = Blueprint("api", __name__, url_prefix=PREFIX)
     blueprint.record(lambda state: state.app.url_map.converters.update(bonnie_text=_AnyText))
-    for route in wiring.routes:
-        view = partial(_serve, wiring, route)
+    for route in mount_context.routes:
+        view = partial(_serve, mount_context, route)
         blueprint.add_url_rule(
             route.path,
             route.view.__name__,
@@ -115,16 +115,16 @@ def _named(view: Callable[..., Response]) -> Callable[..., Response]:
     return serve
 
 
-def _serve(wiring: Wiring, route: Route, **parts: str) -> Response:
+def _serve(mount_context: MountContext, route: Route, **parts: str) -> Response:
     try:
-        caller = Caller(ANONYMOUS) if route.is_public else wiring.access.caller(request)
+        caller = Caller(ANONYMOUS) if route.is_public else mount_context.access.caller(request)
         result = route.view(caller, **parts)
         return paced(result if isinstance(result, Response) else json_response(result, route.statuses[0]))
     except Exception as error:
         response = error_response(error)
         if reason := API_REFUSALS.get(response.status_code):
             bridge = request.environ.get(BRIDGE_KEY)
-            wiring.core.strangers.count(bridge.channel if bridge else "http", reason)
+            mount_context.runtime.auth_failures.count(bridge.channel if bridge else "http", reason)
         return response
 
 
@@ -157,7 +157,7 @@ def error_response(error: Exception) -> Response:
         kind = {400: BadRequest, 401: Unauthenticated, 403: Forbidden}[error.code]
         error = kind(error.description or error.name)
     if not isinstance(error, BonnieError):
-        log.error("%s %s raised %s", request.method, request.url_rule, whereabouts(error))
+        log.error("%s %s raised %s", request.method, request.url_rule, safe_traceback(error))
         error = BonnieError("Something went wrong. The server's log has the detail.")
     response = json_response(wire.error(error), error.status)
     if isinstance(error, Unavailable):

@@ -23,7 +23,7 @@ from bonnie.stopping import Stop
 from bonnie.store import runs
 from bonnie.values import Destination, Json
 from bonnie.views.chat import Allow, Channel, Handler
-from bonnie.views.routing import Wiring
+from bonnie.views.routing import MountContext
 
 USAGE = "Give the thread's link or its timestamp, in the channel that holds the thread."
 
@@ -73,8 +73,8 @@ class Slack(Channel, SlackPlatform):
             self._verifier = SignatureVerifier(self.credential(self._signing_secret, self.secret_variable))
         self.bot_token = self.credential(self.bot_token, "SLACK_BOT_TOKEN", to_post=True)
 
-    def mount(self, wiring: Wiring) -> None:
-        super().mount(wiring)
+    def mount(self, mount_context: MountContext) -> None:
+        super().mount(mount_context)
         self.in_owner("Slack's removal of reactions", self.remove_stale_reaction)
         if self.socket_mode:
             self.in_owner("Slack's Socket Mode", self._listen)
@@ -116,7 +116,7 @@ class Slack(Channel, SlackPlatform):
         heard = slack_events.message(envelope)
         if isinstance(heard, Heard) and heard.kind == "dm" and heard.replying_to:
             thread = f"{heard.parent}/{heard.replying_to}"  # a hand-off may have opened one there
-            with self.core.journal.read() as db:
+            with self.runtime.journal.read() as db:
                 if runs.at(db, f"slack/{thread}"):
                     heard = replace(heard, target=thread)
         self.hear(heard)

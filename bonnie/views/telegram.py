@@ -20,9 +20,9 @@ from bonnie.platforms.telegram import events as telegram_updates
 from bonnie.platforms.telegram.api import UPDATES, TelegramPlatform
 from bonnie.protocols import Finding
 from bonnie.stopping import Stop
-from bonnie.values import Destination, Json, present
+from bonnie.values import Destination, Json, drop_empty
 from bonnie.views.chat import Allow, Channel, Handler
-from bonnie.views.routing import Wiring
+from bonnie.views.routing import MountContext
 
 POLL_SECONDS = 25
 RECENT_SECONDS = 3600  # a webhook error that is older has been got over
@@ -76,8 +76,8 @@ class Telegram(Channel, TelegramPlatform):
         bot_id = self.token.partition(":")[0] if ":" in self.token else ""
         self._bot = telegram_updates.Bot(bot_id, self._username, self.command)
 
-    def mount(self, wiring: Wiring) -> None:
-        super().mount(wiring)
+    def mount(self, mount_context: MountContext) -> None:
+        super().mount(mount_context)
         if self.polling:
             self.in_owner("Telegram's polling", self._poll)
 
@@ -101,7 +101,7 @@ class Telegram(Channel, TelegramPlatform):
         """Returns the answer to a press."""
         if query := update["callback_query"]:
             notice = self.press(telegram_updates.press(query)).notice
-            answer = {"callback_query_id": query["id"].id} | present(
+            answer = {"callback_query_id": query["id"].id} | drop_empty(
                 text=notice[:200], show_alert=bool(notice)
             )
             return None if self.receive_only else answer
@@ -116,7 +116,7 @@ class Telegram(Channel, TelegramPlatform):
         if isinstance(heard, Ignored):
             return heard
         if heard.id and (album := update["message"]["media_group_id"].id):
-            with self.core.journal.transaction(urgent=True) as tx:
+            with self.runtime.journal.transaction(urgent=True) as tx:
                 heard = telegram_albums.join(tx, album, heard)
         if heard.is_addressed:
             return heard

@@ -10,7 +10,7 @@ from bonnie.testing import ScriptedModel
 @pytest.fixture(autouse=True)
 def short_waits(monkeypatch):
     monkeypatch.setattr(delivery, "FIRST_PAUSE", 0.02)
-    monkeypatch.setattr(delivery, "LONGEST_PAUSE", 0.2)
+    monkeypatch.setattr(delivery, "MAX_PAUSE", 0.2)
     monkeypatch.setattr(base, "LANDING_SECONDS", 0)
     monkeypatch.setattr(serialization, "load_pem_private_key", load_key_unchecked)
 

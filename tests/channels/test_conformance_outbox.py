@@ -185,7 +185,7 @@ def test_an_empty_reply_is_still_a_reply(fake, start):
 def test_a_platform_that_never_answers_costs_bounded_threads_and_holds_up_no_other(
     make_fake, start, monkeypatch
 ):
-    monkeypatch.setattr(delivery, "MOST_THREADS", 32)
+    monkeypatch.setattr(delivery, "MAX_THREADS", 32)
     silent, lively = make_fake("slack"), make_fake("telegram")
     bot = start([silent, lively])
     silent.fail("hang", times=math.inf)

@@ -250,7 +250,7 @@ def test_what_failed_while_the_bot_was_down_is_asked_for_again(github, start, mo
     def tries(delivery):
         return sum(each["guid"] == delivery.headers["X-GitHub-Delivery"] for each in github.deliveries)
 
-    github.until(lambda: tries(hopeless) >= github_redelivery.MOST_TRIES and github.posts)
+    github.until(lambda: tries(hopeless) >= github_redelivery.MAX_TRIES and github.posts)
     del github.calls[:]
     github.until(lambda: sum("page" not in each.data for each in github.calls if each.method == "GET") > 3)
     del github.calls[:]

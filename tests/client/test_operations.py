@@ -249,7 +249,7 @@ def test_children(client):
 
 
 def test_listing_pages_and_filters(client, monkeypatch):
-    monkeypatch.setattr("bonnie.client.local.LARGEST_PAGE", 2)
+    monkeypatch.setattr("bonnie.client.local.MAX_PAGE", 2)
     monkeypatch.setattr("bonnie.client.http.PAGE", 2)
     ids = [client.start(text, title=f"about {text}").id for text in ("a", "b", "ask", "c", "d")]
     assert [run.id for run in client.runs()] == ids[::-1]

@@ -11,7 +11,7 @@ from support import until
 
 from bonnie import Principal, Subagent, owner_only
 from bonnie.errors import Forbidden
-from bonnie.runner.executor import Pool
+from bonnie.runner.executor import Executor
 from bonnie.testing import ScriptedModel, call
 
 OTHER_PROCESS = """
@@ -83,13 +83,13 @@ def test_many_threads(make_agent, desk):
 def test_call_does_not_wait_for_one_that_began_as_it_ended(make_agent, desk, monkeypatch):
     agent = make_agent(**desk.settings)
     handing_over, go_on = threading.Event(), threading.Event()
-    join = Pool.join
-    monkeypatch.setattr(Pool, "join", lambda pool: (handing_over.set(), go_on.wait(30), join(pool)))
+    join = Executor.join
+    monkeypatch.setattr(Executor, "join", lambda pool: (handing_over.set(), go_on.wait(30), join(pool)))
     with ThreadPoolExecutor() as pool:
         first = pool.submit(agent.at("a").send, "hi")
         handing_over.wait(30)
         second = pool.submit(agent.at("b").send, "hold")
-        until(lambda: agent._owner._borrowed)
+        until(lambda: agent._node._inline_runs)
         go_on.set()
         try:
             assert first.result(30).response == "echo hi"

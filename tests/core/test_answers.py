@@ -92,7 +92,7 @@ def test_an_answer_that_names_its_question_lands_on_no_other(serve, done, key):
 def test_an_answer_whose_body_is_slow_does_not_land_on_the_next_question(serve, done, monkeypatch):
     api = serve([call("refund", cents=1), call("refund", cents=2)], "Done.", tools=[refund_tool(done, True)])
     run_id = api.say("go")["run_id"]
-    run_api, arrived = api.agent._wiring.api, []
+    run_api, arrived = api.agent._mount_context.api, []
     look = run_api.open_question
     monkeypatch.setattr(run_api, "open_question", lambda run_id: arrived.append(look(run_id)) or arrived[-1])
     body, address = json.dumps({"responses": [{"approved": True}]}), urlsplit(api.url)

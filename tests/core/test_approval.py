@@ -145,7 +145,7 @@ def test_only_a_listed_approver_decides(desk):
     assert ann.run(run_id)["state"] == "waiting"
     api.as_user("boss").answer(run_id, approved=True)
     assert api.done == [(500, "test:ann", "test:boss"), "note"]
-    with api.agent._wiring.core.journal.read() as db:
+    with api.agent._mount_context.runtime.journal.read() as db:
         (decided,) = [record for record in db.records(run_id) if record.type == "resume"]
     assert (decided.data["by"]["id"], decided.data["verdict"]) == ("boss", "approved")
 
@@ -225,7 +225,7 @@ def test_authorize_guards_every_route_of_a_run(serve):
     api = serve(last_said, authenticator=by_name, authorize=owner_only)
     ann, bob = api.as_user("ann"), api.as_user("bob")
     run_id = ann.say("mine")["run_id"]
-    routes = [route for route in api.agent._wiring.routes if "<run_id>" in route.path]
+    routes = [route for route in api.agent._mount_context.routes if "<run_id>" in route.path]
     assert len(routes) >= 15
     for route in routes:
         path = route.path.replace("<run_id>", run_id).replace("<submission_id>", "S")

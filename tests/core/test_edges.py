@@ -18,7 +18,7 @@ import pydantic
 from support import until
 
 from bonnie import Approval, Principal, Subagent, tool
-from bonnie.redaction import keep_secret
+from bonnie.redaction import register_secret
 from bonnie.testing import call, last_said
 
 
@@ -174,8 +174,8 @@ def test_compaction_does_not_inherit_the_stop_of_an_earlier_one(serve, tmp_path)
 
 def test_credentials_in_odd_places_reach_no_journal_or_prompt(serve, tmp_path):
     token, pem = (
-        keep_secret("tok-0123456789"),
-        keep_secret("-----BEGIN KEY-----\nMIIabcdef\n-----END KEY-----"),
+        register_secret("tok-0123456789"),
+        register_secret("-----BEGIN KEY-----\nMIIabcdef\n-----END KEY-----"),
     )
 
     def settings() -> dict:

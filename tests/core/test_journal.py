@@ -30,7 +30,7 @@ def test_older_journal_is_migrated_with_its_rows(tmp_path):
             MIGRATIONS[1].read_text() + "INSERT INTO facts VALUES ('kept', '7'); PRAGMA user_version=1"
         )
     with Journal(tmp_path).read() as db:
-        assert (db.fact("kept"), db.all("SELECT * FROM posts")) == (7, [])
+        assert (db.get_meta("kept"), db.all("SELECT * FROM posts")) == (7, [])
 
 
 def test_newer_journal_is_refused_untouched(make_agent, tmp_path):
@@ -68,7 +68,7 @@ def test_waiting_writers_share_a_commit_and_a_failing_one_spoils_no_other(tmp_pa
 
     def write(number):
         with suppress(ValueError), journal.transaction() as tx:
-            tx.set_fact(str(number), number)
+            tx.set_meta(str(number), number)
             inside.set()
             if number == 0:
                 until(lambda: len(journal._waiting) == 9)

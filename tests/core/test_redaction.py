@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bonnie import ConfigError
-from bonnie.redaction import describe, keep_secret, scrub
+from bonnie.redaction import describe, register_secret, scrub
 from bonnie.settings import load_env
 from bonnie.testing import call
 
@@ -59,7 +59,7 @@ def test_other_urls_are_kept(text):
 
 def test_short_secrets_are_masked_without_mangling_words():
     for each in ("hunter2", "open", "none"):
-        keep_secret(each)
+        register_secret(each)
     assert scrub("hunter2, not hunter23") == "[redacted], not hunter23"
     assert scrub("none is open; token: open") == "none is open; token: [redacted]"
     error = OSError("'open' was refused at /v1?key=abc")

@@ -55,7 +55,7 @@ def test_a_steer_is_seen_though_it_changes_no_column(journal):
     with journal.transaction() as tx:
         run = runs.get(tx, "r")
         steer = inbox.InputRow("i", "r", "http", "message", "steer", "queued", tx.now, None, {})
-        lifecycle.offer(tx, run, steer)
+        lifecycle.start_or_queue(tx, run, steer)
     with journal.transaction() as tx:
         assert [row.id for row in inbox.steers(tx, runs.get(tx, "r"))] == ["i"]
 

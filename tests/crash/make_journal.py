@@ -65,11 +65,11 @@ def second_life(folder):
     """Ends part of the way through a shutdown: one turn has stopped, and another is in its tool."""
     probes.gates = folder
     agent = make_scheduled_agent(folder / "journal")
-    core, http = agent._wiring.core, agent.create_app().test_client()
+    runtime, http = agent._mount_context.runtime, agent.create_app().test_client()
     agent.start()
     reply_to = Destination("slack", "C00000001/1700000000.000001")
-    posted = core.admit(Input(channel="slack", text="say posted", key="event-1", reply_to=reply_to))
-    core.wait(posted.run_id, posted.input_id)
+    posted = runtime.admit(Input(channel="slack", text="say posted", key="event-1", reply_to=reply_to))
+    runtime.wait(posted.run_id, posted.input_id)
 
     def begin(address, text):
         body = {"address": address, "text": text, "turn_policy": "queue"}
@@ -79,7 +79,7 @@ def second_life(folder):
     begin("running", "pay 9")
     interrupted = begin("interrupted", "think interrupted; pay 10")
     until(lambda: all((folder / f"{name}.reached").exists() for name in ("running", "interrupted")))
-    agent._owner.begin_stop()
+    agent._node.begin_stop()
     (folder / "interrupted.released").touch()
     until(lambda: http.get(f"{API}/runs/{interrupted}").json["state"] == "interrupted")
     save(http, folder / "journal" / "journal.db")

@@ -3,6 +3,7 @@
 The seed fixes the traffic and the order and spacing of the kills. The threads' timing is the machine's.
 """
 
+# ruff: noqa: E402
 import argparse
 import itertools
 import json
@@ -25,18 +26,18 @@ import requests
 HERE = Path(__file__).absolute().parent
 sys.path.insert(0, str(HERE.parent))
 
-from crash_support import BOSS  # noqa: E402
-from support import Gunicorn, until  # noqa: E402
+from crash_support import BOSS
+from support import Gunicorn, until
 
-from bonnie.runner.state import children  # noqa: E402
-from bonnie.runner.state.transcript import open_calls  # noqa: E402
+from bonnie.runner.state import children
+from bonnie.runner.state.transcript import open_calls
 from bonnie.store import (
-    inbox,  # noqa: E402
-    runs,  # noqa: E402
+    inbox,
+    runs,
 )
-from bonnie.testing import FakeSlack  # noqa: E402
-from bonnie.testing.crash import checks  # noqa: E402
-from bonnie.testing.crash.sightings import Sightings  # noqa: E402
+from bonnie.testing import FakeSlack
+from bonnie.testing.crash import checks
+from bonnie.testing.crash.sightings import Observations
 
 WORKERS, CLIENTS = 4, 8
 STUCK_SECONDS = 90
@@ -71,7 +72,7 @@ class Soak:
         self.findings, self.takeovers = [], defaultdict(list)
         self.owed, self.barred = set(), set()  # effects that must, and must not, have happened
         self.threads = {}  # the message in each Slack thread
-        self.seen, self.lines_heard = Sightings(), 0
+        self.seen, self.lines_heard = Observations(), 0
 
     def count(self, name):
         with self.lock:

@@ -39,7 +39,7 @@ agent = crash_support.make_agent(
     authenticator=lambda request: Principal("token", "user", request.authorization.token),
     turns=8,
 )
-agent._wiring.core.services["soak"] = SimpleNamespace(
+agent._mount_context.runtime.services["soak"] = SimpleNamespace(
     start=lambda: note("owners", f"{os.getpid()} {time.time()}\n".encode()), stop=lambda: None
 )
 app = agent.create_app()

@@ -43,7 +43,7 @@ def never_resume():
 
 
 def fail_on_recovery():
-    recovery.MOST_ATTEMPTS = 1
+    recovery.MAX_ATTEMPTS = 1
 
 
 def repeat_blindly():

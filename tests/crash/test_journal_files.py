@@ -87,7 +87,7 @@ def test_tool_that_reads_every_file_loses_nothing(gunicorn):
 def test_other_program_neither_resets_nor_deletes_the_log_after_its_files_were_read(tmp_path):
     journal = Journal(tmp_path)
     with journal.transaction() as tx:
-        tx.set_fact("before", 1)
+        tx.set_meta("before", 1)
     for path in tmp_path.iterdir():
         path.read_bytes()
     index = tmp_path / "journal.db-shm"
@@ -98,11 +98,11 @@ def test_other_program_neither_resets_nor_deletes_the_log_after_its_files_were_r
     subprocess.run([sys.executable, "-c", program], check=True)
     assert index.stat().st_size == size
     with journal.transaction() as tx:
-        tx.set_fact("after", 2)
+        tx.set_meta("after", 2)
     journal.close()
     assert not list(tmp_path.glob("journal.db-*")), "the last to close still folds the log in"
     with journal.read() as db:
-        assert (db.fact("before"), db.fact("after")) == (1, 2)
+        assert (db.get_meta("before"), db.get_meta("after")) == (1, 2)
 
 
 DISPLACEMENTS = {
@@ -132,7 +132,7 @@ def test_displaced_journal_acknowledges_nothing(serve, how):
 
 def test_journal_deleted_during_a_transaction_is_not_called_saved(tmp_path):
     with pytest.raises(JournalUnavailable, match="deleted"), Journal(tmp_path / "j").transaction() as tx:
-        tx.set_fact("lost", 1)
+        tx.set_meta("lost", 1)
         shutil.rmtree(tmp_path / "j")
 
 
@@ -197,7 +197,7 @@ def test_writer_interrupted_in_the_queue_holds_up_nobody(tmp_path):
 
     def hold():
         with journal.transaction() as tx:
-            tx.set_fact("first", 1)
+            tx.set_meta("first", 1)
             inside.set()
             until(lambda: journal._waiting)
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
@@ -212,7 +212,7 @@ def test_writer_interrupted_in_the_queue_holds_up_nobody(tmp_path):
     interrupted.set()
     holder.join()
     with journal.transaction() as tx:
-        assert tx.fact("first") == 1
+        assert tx.get_meta("first") == 1
 
 
 def test_mistaken_statement_is_not_taken_for_an_outage(tmp_path):

@@ -48,11 +48,11 @@ def test_it_reads_as_it_did_when_it_was_saved(name, tmp_path, monkeypatch):
     replies = restore(name, tmp_path / "journal")
     assert {run["state"] for run in replies["/runs"]["runs"]} == set(STATES)
     agent = make_scheduled_agent(tmp_path / "journal", authenticator=allow_anonymous)
-    monkeypatch.setattr(agent._owner, "start", lambda: None)  # or the unfinished runs would move on
+    monkeypatch.setattr(agent._node, "start", lambda: None)  # or the unfinished runs would move on
     http = agent.create_app().test_client()
     for path, then in replies.items():
         assert known_part(http.get(API + path).json, then) == then, path
-    with agent._wiring.core.journal.read() as db:
+    with agent._mount_context.runtime.journal.read() as db:
         assert [post.text for post in outbox.pending(db)] == ["done: say posted"]
         assert inbox.seen(db, "event-1")
 

@@ -176,10 +176,10 @@ def test_both_channels_share_one_loop_and_only_the_owner_subscribes(broker, make
     until(lambda: broker.subscriptions() == expected)
     follower = make()
     assert [each.name for each in threading.enumerate()].count("bonnie-nats-loop") == 1
-    until(lambda: follower._owner._relay)
+    until(lambda: follower._node._relay)
     assert broker.subscriptions() == expected
     owner.stop()
-    until(lambda: follower._owner.is_owner and broker.subscriptions() == expected)
+    until(lambda: follower._node.is_leader and broker.subscriptions() == expected)
 
 
 def test_a_hosts_connection_is_used_across_its_reconnects_and_left_open(broker, connect, make_agent):

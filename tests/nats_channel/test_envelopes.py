@@ -13,7 +13,7 @@ from werkzeug.test import EnvironBuilder
 from bonnie.nats.api import frames
 from bonnie.nats.api.frames import Control, Frame, Request
 from bonnie.nats.tasks import messages
-from bonnie.nats.tasks.messages import Refused, StatusRequest, Task, TaskAnswer
+from bonnie.nats.tasks.messages import StatusRequest, Task, TaskAnswer, TaskRejected
 
 SHAPES = [Request, Frame, Control, Task, TaskAnswer, StatusRequest]
 VALUES = st.recursive(
@@ -50,7 +50,7 @@ def test_any_message_is_decoded_and_checked_or_refused(shape, data):
     if shape is Request:
         assert refusal(decoded) in ("unsupported_version", "invalid_request")
     elif shape is TaskAnswer:
-        with pytest.raises(Refused):
+        with pytest.raises(TaskRejected):
             decoded.check("an-agent-that-no-draw-names")
 
 
@@ -106,5 +106,5 @@ def test_a_result_always_fits_and_is_whole_or_says_why_not(response, limit):
     ids=["deep", "long number", "half a pair"],
 )
 def test_hostile_json_is_refused(raw):
-    with pytest.raises(Refused, match="invalid JSON"):
+    with pytest.raises(TaskRejected, match="invalid JSON"):
         Task.read(raw)

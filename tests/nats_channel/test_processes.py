@@ -38,7 +38,7 @@ app = agent.create_app()
 FAST_CLOCK = """
 from datetime import UTC, datetime
 began = time.time()
-agent._wiring.clock.now = lambda: datetime.fromtimestamp(began + (time.time() - began) * 50, UTC)
+agent._mount_context.clock.now = lambda: datetime.fromtimestamp(began + (time.time() - began) * 50, UTC)
 """
 TASKS = "channels=[NatsTasks(root_subject='shop', agent_id=os.environ['AGENT'], create_stream=True)]"
 

@@ -46,7 +46,7 @@ def test_with_no_result_stream_results_are_saved_and_inputs_stay_unacknowledged(
     plain.store("shop.tasks", task("blank", ""))
     until(lambda: consumer_info(plain).num_redelivered == 2)
     assert caplog.text.count("No stream takes out") == 1
-    with agent._wiring.core.journal.read() as db:
+    with agent._mount_context.runtime.journal.read() as db:
         (refusal,) = db.all("SELECT result FROM nats_refusals")
     plain.call(plain.js.add_stream(name="out", subjects=["out"]))
     until(lambda: is_drained(plain))
@@ -175,7 +175,7 @@ def test_a_task_that_comes_back_after_its_run_was_deleted_does_not_run_again(
         patch.setattr(jetstream, "acknowledge", lose)
         plain.store("shop.tasks", task())
         run_id = take(results)["run_id"]
-        journal = str(agent._wiring.core.journal.folder)
+        journal = str(agent._mount_context.runtime.journal.folder)
         deleted = CliRunner().invoke(main, ["runs", "delete", run_id, "--yes", "--journal", journal])
         assert deleted.exit_code == 0, deleted.output
         until(lambda: take(results).get("error") == "the run was deleted")

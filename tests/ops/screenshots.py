@@ -54,7 +54,7 @@ def stage(agent, slack, say):
     say("Yes. Shipping to Norway takes four to six days.")
     agent.at("web-311").send("Do you ship to Norway?")
     say("Yesterday: 41 orders, 2 refunds, no complaints open.")
-    agent._wiring.clock.trigger("morning-digest")
+    agent._mount_context.clock.trigger("morning-digest")
     slack.wait_for(2)
     say(ModelError("The provider answered 529: overloaded. It was tried 4 times."))
     slack.say("Summarise this week's returns")
@@ -78,7 +78,7 @@ def stage(agent, slack, say):
     )
     slack.say("Refund the teapot, please.", to=thread)
     slack.wait_for(2, thread)
-    with agent._wiring.core.journal.read() as db:
+    with agent._mount_context.runtime.journal.read() as db:
         return db.one("SELECT run_id FROM addresses WHERE address = ?", (f"slack/{thread}",))[0]
 
 

@@ -237,7 +237,7 @@ def test_it_works_inside_a_host_with_its_own_csrf_protection(make_agent, listen)
 def test_pages_stay_small_with_100_000_runs(serve):
     api = serve(last_said, console=True)
     api.say("needle")
-    with api.agent._wiring.core.journal.transaction() as tx:
+    with api.agent._mount_context.runtime.journal.transaction() as tx:
         others = ", ".join(runs._COLUMNS[1:])
         tx.execute(
             "WITH RECURSIVE copies(n) AS (SELECT 2 UNION ALL SELECT n + 1 FROM copies WHERE n < 100000)"

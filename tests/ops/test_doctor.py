@@ -121,15 +121,15 @@ def mounted(tmp_path, monkeypatch):
 )
 def test_a_disk_that_will_not_last_is_told(mounted, tmp_path, kind, word):
     mounted(kind)
-    assert word in disk.doubt(tmp_path / "not" / "made" / "yet")
+    assert word in disk.durability_warning(tmp_path / "not" / "made" / "yet")
 
 
 def test_a_platforms_root_disk_is_doubted(mounted, monkeypatch):
     mounted("ext4")
-    assert disk.doubt(Path("/")) == ""
+    assert disk.durability_warning(Path("/")) == ""
     monkeypatch.setenv("DYNO", "web.1")
-    assert "Heroku" in disk.doubt(Path("/"))
-    assert "Heroku" not in disk.doubt(Path("/proc"))  # as a volume is, on a device of its own
+    assert "Heroku" in disk.durability_warning(Path("/"))
+    assert "Heroku" not in disk.durability_warning(Path("/proc"))  # as a volume is, on a device of its own
 
 
 def test_the_owner_warns_once(mounted, serve, caplog):

@@ -82,7 +82,7 @@ def test_backlogs_and_the_owner(slack_bot, slack):
     assert (found["inbox_depth running"], found["inbox_depth queued"], found["inbox_depth held"]) == (1, 2, 0)
     assert found["outbox_age_seconds slack failed"] > found["inbox_age_seconds queued"] > 0
     assert (found["owner_up"], found["requests_refused_total http"]) == (1, 1)
-    api.agent._owner.stop()  # it goes on serving requests
+    api.agent._node.stop()  # it goes on serving requests
     assert scrape(api)["owner_up"] == 0
 
 

@@ -116,7 +116,7 @@ def test_prune_takes_only_the_old_and_a_dry_run_takes_nothing(slack_bot, slack, 
     api = slack_bot(last_said)
     message = slack.say("Old")
     old = [delivered(), *(api.say("Old")["run_id"] for _ in range(4))]
-    with api.agent._wiring.core.journal.transaction() as tx:
+    with api.agent._mount_context.runtime.journal.transaction() as tx:
         tx.execute("UPDATE runs SET updated_at = updated_at - 31 * 86400")
     revived = api.ok(f"/runs/{old.pop()}", {"text": "Again"})["run_id"]
     gone, kept = workspace(tmp_path, old[0]), workspace(tmp_path, revived)

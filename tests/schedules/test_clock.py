@@ -185,7 +185,7 @@ def test_an_unknown_clock_setting_is_refused(make_agent, monkeypatch):
 def test_a_call_in_a_script_keeps_no_clock(make_agent):
     agent = make_agent("Hello.", schedules=digest("* * * * *"))
     looks = []
-    agent._wiring.clock.now = lambda: looks.append(1)
+    agent._mount_context.clock.now = lambda: looks.append(1)
     assert agent.at("desk").send("Hi").response == "Hello."
     assert looks == []
 

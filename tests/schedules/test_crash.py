@@ -26,7 +26,7 @@ def bot(journal, slack=None, place=""):
         schedules=[digest],
     )
     # Nine o'clock comes when the scenario says so, and stays through every restart.
-    agent._wiring.clock.now = lambda: NINE - timedelta(hours=not journal.with_name("nine").exists())
+    agent._mount_context.clock.now = lambda: NINE - timedelta(hours=not journal.with_name("nine").exists())
     return agent
 
 
@@ -36,7 +36,7 @@ def fire(server):
     def saved_states(db):
         return [state for (state,) in db.all("SELECT state FROM occurrences")]
 
-    server.until(lambda: server.read(lambda db: db.fact("schedule:digest")), "the clock to start")
+    server.until(lambda: server.read(lambda db: db.get_meta("schedule:digest")), "the clock to start")
     server.journal.with_name("nine").touch()
     server.until(lambda: set(server.read(saved_states)) & set(ENDED), "the occurrence to end")
     server.settle()

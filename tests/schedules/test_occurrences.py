@@ -190,7 +190,7 @@ def test_run_calls_no_model_and_a_stop_waits_for_it(scheduled):
 
     def run(fire):
         began.set()
-        until(api.agent._wiring.core.stopping.is_set)
+        until(api.agent._mount_context.runtime.stopping.is_set)
         calls.append(fire.id)
 
     api = scheduled(digest(run=run))

@@ -241,7 +241,7 @@ def test_search_stays_within_its_limits(desk, monkeypatch):
     assert desk.json("grep", pattern="c", limit=1000)["reason"] == "No more results fit in the output."
     (desk.folder / os.fsdecode(b"caf\xe9")).touch()
     assert paths(desk.json("find", pattern="caf*")) == ["caf?"]
-    monkeypatch.setattr(search, "MOST_ENTRIES", 2)
+    monkeypatch.setattr(search, "MAX_ENTRIES", 2)
     assert desk.json("find", pattern="*")["reason"] == "The search reached its limit of 2 entries."
 
 

@@ -14,8 +14,8 @@ from bonnie.markdown import BoundedMarkdown, TooComplex
 _parser = BoundedMarkdown("commonmark", {"html": False, "maxNesting": 100})
 _parser.enable(["strikethrough", "table"]).disable("reference")
 DEEPEST = 16  # levels of tokens; each list or quote inside another leaves less room for its text
-LONGEST_COLOURED_LINE = 500  # some of the patterns that colour code take quadratic time in a line
-MOST_CELLS = 3000  # of tables, which are slow to lay out
+MAX_COLOURED_LINE = 500  # some of the patterns that colour code take quadratic time in a line
+MAX_CELLS = 3000  # of tables, which are slow to lay out
 
 
 class _FoldingTable(TableElement):
@@ -55,11 +55,11 @@ def _drawable(text: str) -> Markdown | Text:
         return Text(text)
     if (
         any(token.level > DEEPEST for token in tokens)
-        or sum(each.tag == "td" for each in tokens) > 2 * MOST_CELLS
+        or sum(each.tag == "td" for each in tokens) > 2 * MAX_CELLS
     ):
         return Text(text)
     for token in tokens:
-        if token.type == "fence" and max(map(len, token.content.split("\n"))) > LONGEST_COLOURED_LINE:
+        if token.type == "fence" and max(map(len, token.content.split("\n"))) > MAX_COLOURED_LINE:
             token.info = ""
         for inline in token.children or ():
             inline.content = printable(inline.content)

@@ -19,7 +19,7 @@ from bonnie.cli.dev.reloader import Reloader
 from bonnie.cli.serve import require_app_py
 from bonnie.cli.terminal import echo
 from bonnie.errors import ConfigError
-from bonnie.redaction import keep_secret
+from bonnie.redaction import register_secret
 from bonnie.settings import read_text, setting
 
 PORTS = range(8080, 8180)
@@ -63,7 +63,7 @@ def dev(
             while not has_chat:
                 signal.pause()
             url = reloader.wait_for_url()
-            sys.exit(converse(Connection(url, keep_secret(token or _configured_token()))))
+            sys.exit(converse(Connection(url, register_secret(token or _configured_token()))))
 
 
 def _has_no_input() -> bool:

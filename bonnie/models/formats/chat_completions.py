@@ -21,7 +21,7 @@ from bonnie.models.formats.base import (
 from bonnie.models.formats.schemas import portable
 from bonnie.models.providers import PDF
 from bonnie.protocols import Progress, Prompt, ToolSpec
-from bonnie.values import Json, Message, Usage, present
+from bonnie.values import Json, Message, Usage, drop_empty
 
 _UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 _USER_TEXT = b'{"role":"user","content":"'
@@ -91,11 +91,11 @@ class Chat(Adapter):
         ]
         signatures = own.get("extra_content") or ([_UNSIGNED] if provider == "gemini" else [])
         for call, signature in zip(calls, signatures, strict=False):
-            call.update(present(extra_content=signature))
+            call.update(drop_empty(extra_content=signature))
         encoded: Json = {"role": "assistant", "content": message.text if message.text.strip() else None}
         if own.get("reasoning_content") or provider == "deepseek":
             encoded["reasoning_content"] = message.reasoning if own else " "
-        return encoded | present(tool_calls=calls, reasoning_details=own.get("reasoning_details"))
+        return encoded | drop_empty(tool_calls=calls, reasoning_details=own.get("reasoning_details"))
 
 
 def _user(text: str, attached: list[media.Media]) -> bytes:
@@ -211,7 +211,7 @@ class _Parser(ReplyParser):
         given = [] if self._is_refusal else self._calls
         calls = [new_call(call.id, call.name, joined(call.arguments)) for call in given]
         signatures = [call.extra_content for call in given]
-        own = present(
+        own = drop_empty(
             extra_content=any(signatures) and signatures,
             reasoning_content=self._has_reasoning_content,
             reasoning_details=list(self._details.values()),

@@ -17,7 +17,7 @@ from bonnie.models.formats.base import (
 from bonnie.models.formats.schemas import portable
 from bonnie.models.providers import PDF
 from bonnie.protocols import Progress, Prompt, ToolSpec
-from bonnie.values import Json, Message, ToolCall, Usage, present
+from bonnie.values import Json, Message, ToolCall, Usage, drop_empty
 
 
 class Responses(Adapter):
@@ -60,7 +60,7 @@ class Responses(Adapter):
 def _item(entry: Json, part: str | ToolCall | None) -> Json:
     if part is None:
         return entry
-    kept = present(id=entry.get("id"), phase=entry.get("phase"))
+    kept = drop_empty(id=entry.get("id"), phase=entry.get("phase"))
     if isinstance(part, ToolCall):
         return kept | {
             "type": "function_call",
@@ -120,7 +120,7 @@ class _Parser(ReplyParser):
         texts, calls = [], []
         layout: list[Json] = []
         for item in self._items:
-            kept = present(id=keeps_reasoning and item.get("id"), phase=item.get("phase"))
+            kept = drop_empty(id=keeps_reasoning and item.get("id"), phase=item.get("phase"))
             if item["type"] == "message":
                 texts.append(joined([p.get("text") or p.get("refusal") or "" for p in item["content"]]))
                 layout.append(kept | {"length": len(texts[-1])})

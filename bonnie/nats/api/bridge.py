@@ -10,17 +10,19 @@ from bonnie.auth import BRIDGE_KEY, Authenticator
 from bonnie.nats.api.frames import Request
 from bonnie.values import Principal
 from bonnie.views.access import Bridge
-from bonnie.views.routing import Wiring, api_blueprint
+from bonnie.views.routing import MountContext, api_blueprint
 
 
 class Views:
     """An application of its own, so no webhook, console page or route of the host can be reached."""
 
-    def __init__(self, wiring: Wiring, channel: str, authenticator: Authenticator, turn_policy: str) -> None:
-        self._setup = wiring.core.setup
+    def __init__(
+        self, mount_context: MountContext, channel: str, authenticator: Authenticator, turn_policy: str
+    ) -> None:
+        self._setup = mount_context.runtime.config
         self._channel, self._authenticator, self._turn_policy = channel, authenticator, turn_policy
         self._app = Flask("bonnie.nats", static_folder=None)
-        self._app.register_blueprint(api_blueprint(wiring))
+        self._app.register_blueprint(api_blueprint(mount_context))
 
     def open(self, request: Request, abandoned: threading.Event) -> TestResponse:
         """Blocks until the view returns. A stream's body is still to be read, and must be closed."""

@@ -13,9 +13,9 @@ from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
 from bonnie.nats.api.frames import ApiSettings, Frame
-from bonnie.nats.connection import FAULTS, Line
+from bonnie.nats.connection import FAULTS, Connection
 from bonnie.nats.envelopes import encode
-from bonnie.values import present
+from bonnie.values import drop_empty
 
 WATCH_SECONDS = 0.1
 
@@ -36,7 +36,7 @@ class Call:
     """`next_frame`, `acknowledge` and `abandon` are for the caller's thread; the rest runs on the loop."""
 
     def __init__(
-        self, line: Line, limits: ApiSettings, inbox_prefix: str, on_end: Callable[[], None]
+        self, line: Connection, limits: ApiSettings, inbox_prefix: str, on_end: Callable[[], None]
     ) -> None:
         self.id, self.secret = os.urandom(16).hex(), os.urandom(32).hex()
         self._inbox = f"{inbox_prefix}.{os.urandom(16).hex()}"
@@ -162,7 +162,7 @@ class Call:
             self._controls += 1
             names = {"version": 1, "request_id": self.id, "inbox": self._inbox, "secret": self.secret}
             self._line.start(
-                self._publish(encode(names | present(sequence=self._controls, kind=kind, ack=ack)))
+                self._publish(encode(names | drop_empty(sequence=self._controls, kind=kind, ack=ack)))
             )
 
     async def _publish(self, control: bytes) -> None:

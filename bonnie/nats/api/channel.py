@@ -14,16 +14,16 @@ from bonnie.nats.api import frames
 from bonnie.nats.api.bridge import Views
 from bonnie.nats.api.exchange import Exchange
 from bonnie.nats.api.frames import ApiSettings, Control, Request
-from bonnie.nats.connection import FAULTS, Line
+from bonnie.nats.connection import FAULTS, Connection
 from bonnie.nats.envelopes import check_subject
 from bonnie.nats.loop import in_thread
 from bonnie.nats.service import Subscriber, inspect_subscriptions
 from bonnie.protocols import Finding
 from bonnie.settings import setting
-from bonnie.views.routing import Wiring
+from bonnie.views.routing import MountContext
 
 QUICK_BYTES = 64 * 1024  # a larger request is decoded off the loop
-LONGEST_ECHO = 128  # of a refused request's ID
+MAX_ECHO = 128  # of a refused request's ID
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
@@ -49,25 +49,25 @@ class NatsApi(ApiSettings):
         extras = map(frames.check_extra_header, _several(self.authentication_headers))
         self._allowed_headers = frames.REQUEST_HEADERS.union(extras)
 
-    def mount(self, wiring: Wiring) -> None:
+    def mount(self, mount_context: MountContext) -> None:
         given = self.inbox_prefix or setting(None, frames.INBOX_VARIABLE, frames.DEFAULT_INBOX_PREFIX)
         self._inbox_prefixes = {check_subject("inbox_prefix", each) for each in _several(given)}
-        self._wiring = wiring
-        self._subscriber = wiring.core.services[self.name] = Subscriber(
-            self.name, wiring.core, self, self._serve
+        self._mount_context = mount_context
+        self._subscriber = mount_context.runtime.services[self.name] = Subscriber(
+            self.name, mount_context.runtime, self, self._serve
         )
 
     def diagnose(self) -> Iterator[Finding]:
         return self._subscriber.diagnose(self._inspect)
 
-    def _inspect(self, line: Line) -> Iterator[Finding]:
+    def _inspect(self, line: Connection) -> Iterator[Finding]:
         _check_payload_limit(line)
         yield inspect_subscriptions(line, self.subject, self.control_subject)
 
     @contextmanager
-    def _serve(self, line: Line) -> Iterator[None]:
+    def _serve(self, line: Connection) -> Iterator[None]:
         _check_payload_limit(line)
-        desk = _Desk(self, line)
+        desk = _RequestServer(self, line)
         try:
             line.call(desk.open())
             yield
@@ -79,19 +79,19 @@ def _several(given: str | Sequence[str]) -> Sequence[str]:
     return [given] if isinstance(given, str) else given
 
 
-def _check_payload_limit(line: Line) -> None:
+def _check_payload_limit(line: Connection) -> None:
     if line.nc.max_payload < frames.SMALLEST_FRAME:
         raise ConfigError(f"The NATS broker's max_payload is too small. Raise it to {frames.SMALLEST_FRAME}.")
 
 
-class _Desk:
+class _RequestServer:
     """Admits the requests that come over one line. Nothing queues."""
 
-    def __init__(self, channel: NatsApi, line: Line) -> None:
+    def __init__(self, channel: NatsApi, line: Connection) -> None:
         assert channel.authenticator is not None
-        self._channel, self._line, self._core = channel, line, channel._wiring.core
+        self._channel, self._line, self._runtime = channel, line, channel._mount_context.runtime
         # Built now and not at mount, when other parts were still adding routes.
-        self._views = Views(channel._wiring, channel.name, channel.authenticator, channel.turn_policy)
+        self._views = Views(channel._mount_context, channel.name, channel.authenticator, channel.turn_policy)
         self._exchanges: dict[tuple[str, str], Exchange] = {}
         self._serving: set[asyncio.Task[None]] = set()
         self._is_closing = False
@@ -104,7 +104,7 @@ class _Desk:
         self._is_closing = True
         for exchange in self._exchanges.values():
             exchange.fail()
-        self._core.hub.wake_all()
+        self._runtime.bus.wake_all()
         if self._serving:
             await asyncio.wait(self._serving)
 
@@ -131,24 +131,24 @@ class _Desk:
         is_stream = bool(request.streamed_run)
         in_pool = sum(exchange.is_stream == is_stream for exchange in self._exchanges.values())
         is_full = in_pool >= (channel.max_streams if is_stream else channel.max_requests)
-        is_stopping = self._is_closing or self._core.stopping.is_set()
+        is_stopping = self._is_closing or self._runtime.stopping.is_set()
         return (
             "overloaded" if is_full or is_stopping or (inbox, request.request_id) in self._exchanges else ""
         )
 
     async def _refuse(self, inbox: str, request_id: str, code: str) -> None:
-        echo = request_id if len(request_id) <= LONGEST_ECHO else ""
+        echo = request_id if len(request_id) <= MAX_ECHO else ""
         with suppress(*FAULTS):
             await self._line.publish(inbox, frames.frame(echo, 0, "error", error=code))
 
     async def _serve(self, key: tuple[str, str]) -> None:
         try:
-            await self._exchanges[key].serve(self._views, self._core)
+            await self._exchanges[key].serve(self._views, self._runtime)
         finally:
             del self._exchanges[key]
 
     async def _on_control(self, message: Msg) -> None:
-        control = Control.decode(message.data) if len(message.data) <= frames.LARGEST_CONTROL else None
+        control = Control.decode(message.data) if len(message.data) <= frames.MAX_CONTROL else None
         if (
             control
             and control.version == 1

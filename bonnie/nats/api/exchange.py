@@ -20,14 +20,14 @@ from bonnie.nats.api.frames import (
     milliseconds,
     to_base64,
 )
-from bonnie.nats.connection import FAULTS, Line
+from bonnie.nats.connection import FAULTS, Connection
 from bonnie.nats.loop import in_thread
-from bonnie.redaction import whereabouts
-from bonnie.runner.runtime import Core
+from bonnie.redaction import safe_traceback
+from bonnie.runner.runtime import Runtime
 
 log = logging.getLogger("bonnie")
 
-MOST_QUEUED_EVENTS = 256
+MAX_QUEUED_EVENTS = 256
 
 
 class _Failed(Exception):
@@ -35,7 +35,7 @@ class _Failed(Exception):
 
 
 class Exchange:
-    def __init__(self, line: Line, limits: ApiSettings, inbox: str, request: Request) -> None:
+    def __init__(self, line: Connection, limits: ApiSettings, inbox: str, request: Request) -> None:
         self.request = request
         self.is_stream = bool(request.streamed_run)
         self._line, self._limits, self._inbox = line, limits, inbox
@@ -50,7 +50,7 @@ class Exchange:
         if request.timeout_ms:
             self._timers["deadline"] = line.loop.call_later(request.timeout_ms / 1000, self.fail)
 
-    async def serve(self, views: Views, core: Core) -> None:
+    async def serve(self, views: Views, runtime: Runtime) -> None:
         """Returns once no thread works for this request any more."""
         heartbeats = self._line.start(self._beat())
         try:
@@ -58,14 +58,14 @@ class Exchange:
             with closing(response):
                 await self._send_headers(response)
                 if self.is_stream and response.status_code == 200:
-                    await self._stream(response, core)
+                    await self._stream(response, runtime)
                 await self._send_body(response.get_data())
             await self._send("end")
         except _Failed as failure:
             self.fail(str(failure))
         except Exception as error:
             if not isinstance(error, FAULTS):
-                log.error("A request over NATS raised %s", whereabouts(error))
+                log.error("A request over NATS raised %s", safe_traceback(error))
             self.fail()
         finally:
             self._end()
@@ -113,17 +113,17 @@ class Exchange:
             window=self._limits.window,
         )
 
-    async def _stream(self, response: TestResponse, core: Core) -> None:
+    async def _stream(self, response: TestResponse, runtime: Runtime) -> None:
         chunks = response.iter_encoded()
-        with core.hub.subscribe(self.request.streamed_run, live=True) as backlog:
+        with runtime.bus.subscribe(self.request.streamed_run, live=True) as backlog:
             while (chunk := await in_thread(next, chunks, None)) is not None:
                 self._has_stalled = False
                 await self._send_body(chunk)
-                if self._has_stalled and len(backlog.events) > MOST_QUEUED_EVENTS:
+                if self._has_stalled and len(backlog.events) > MAX_QUEUED_EVENTS:
                     break
-                core.hub.take(backlog)
+                runtime.bus.take(backlog)
         # A run's events have no end, so a stream that stops has been cut off.
-        raise _Failed("transport_failure" if core.stopping.is_set() else "slow_consumer")
+        raise _Failed("transport_failure" if runtime.stopping.is_set() else "slow_consumer")
 
     async def _send_body(self, body: bytes) -> None:
         sent = 0

@@ -12,15 +12,15 @@ import pydantic
 from bonnie.errors import ConfigError
 from bonnie.nats.connection import ConnectionSettings
 from bonnie.nats.envelopes import Counter, Envelope, Integer, check_number, check_subject, encode
-from bonnie.values import present
+from bonnie.values import drop_empty
 
 DEFAULT_INBOX_PREFIX = "_INBOX.bonnieapi"
 INBOX_VARIABLE = "BONNIE_NATS_INBOX_PREFIX"
-LARGEST_CONTROL = 4096
-LONGEST_PATH = 8192
-LONGEST_TIMEOUT_MS = 86_400_000
-MOST_HEADER_VALUES = 64
-MOST_HEADER_BYTES = 16 * 1024
+MAX_CONTROL = 4096
+MAX_PATH = 8192
+MAX_TIMEOUT_MS = 86_400_000
+MAX_HEADER_VALUES = 64
+MAX_HEADER_BYTES = 16 * 1024
 SMALLEST_FRAME = 1024
 
 REQUEST_HEADERS = frozenset(
@@ -111,7 +111,7 @@ class Request(Envelope):
         if not (
             is_hex(self.request_id, 32)
             and is_hex(self.secret, 64)
-            and 0 <= self.timeout_ms <= LONGEST_TIMEOUT_MS
+            and 0 <= self.timeout_ms <= MAX_TIMEOUT_MS
             and self.method in ("GET", "HEAD", "POST", "DELETE")
             and _is_api_path(self.path)
         ):
@@ -123,7 +123,7 @@ class Request(Envelope):
         if any(_CONTROL.search(value) for values in self.headers.values() for value in values):
             return "invalid_request"
         sizes = [len((name + value).encode()) for name, values in self.headers.items() for value in values]
-        return "too_large" if len(sizes) > MOST_HEADER_VALUES or sum(sizes) > MOST_HEADER_BYTES else ""
+        return "too_large" if len(sizes) > MAX_HEADER_VALUES or sum(sizes) > MAX_HEADER_BYTES else ""
 
     @property
     def streamed_run(self) -> str:
@@ -159,7 +159,7 @@ class Control(Envelope):
 
 def frame(request_id: str, sequence: int, kind: str, **extra: Any) -> bytes:
     return encode(
-        {"version": 1, "request_id": request_id, "sequence": sequence, "kind": kind} | present(**extra)
+        {"version": 1, "request_id": request_id, "sequence": sequence, "kind": kind} | drop_empty(**extra)
     )
 
 
@@ -168,7 +168,7 @@ def is_hex(text: str, length: int) -> bool:
 
 
 def _is_api_path(target: str) -> bool:
-    if not target.startswith("/bonnie/v1/") or len(target.encode()) > LONGEST_PATH:
+    if not target.startswith("/bonnie/v1/") or len(target.encode()) > MAX_PATH:
         return False
     if _CONTROL.search(target) or re.search(r"[#\\]|%(?![0-9A-Fa-f]{2})", target):
         return False

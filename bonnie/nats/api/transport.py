@@ -17,11 +17,11 @@ from bonnie import wire
 from bonnie.errors import BadRequest, BonnieError, Overloaded, TooLarge
 from bonnie.nats.api import frames
 from bonnie.nats.api.call import Call, NotSent, TransportError
-from bonnie.nats.connection import Dialer, Redialer
+from bonnie.nats.connection import Connector, LazyConnection
 from bonnie.nats.envelopes import check_subject, encode
 from bonnie.nats.loop import BrokerUnavailable
 from bonnie.settings import setting
-from bonnie.values import present
+from bonnie.values import drop_empty
 
 # requests adds these by itself, and they mean nothing here.
 _HTTP_ONLY = ("user-agent", "accept-encoding", "connection", "content-length", "transfer-encoding")
@@ -51,7 +51,7 @@ class NatsTransport(frames.ApiSettings, BaseAdapter):
         super().__post_init__()
         given = self.inbox_prefix or setting(None, frames.INBOX_VARIABLE, frames.DEFAULT_INBOX_PREFIX)
         self.inbox_prefix = check_subject("inbox_prefix", given)
-        self._lines = Redialer(Dialer(self))
+        self._lines = LazyConnection(Connector(self))
         self._places = threading.Semaphore(self.max_requests)
 
     def send(  # type: ignore[override]
@@ -93,10 +93,10 @@ class NatsTransport(frames.ApiSettings, BaseAdapter):
                 if name.lower() not in _HTTP_ONLY
             }
             # A little later than the caller's own timeout, so that the caller sees that one.
-            timeout_ms = seconds and min(math.ceil(seconds * 1000) + 1000, frames.LONGEST_TIMEOUT_MS)
+            timeout_ms = seconds and min(math.ceil(seconds * 1000) + 1000, frames.MAX_TIMEOUT_MS)
             envelope = encode(
                 {"version": 1, "request_id": call.id, "method": request.method, "path": request.path_url}
-                | present(
+                | drop_empty(
                     headers=headers, body=frames.to_base64(body), timeout_ms=timeout_ms, secret=call.secret
                 )
             )

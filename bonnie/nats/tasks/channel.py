@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import ClassVar
 
 from bonnie.errors import ConfigError
-from bonnie.nats.connection import Line
+from bonnie.nats.connection import Connection
 from bonnie.nats.envelopes import check_number
 from bonnie.nats.service import Subscriber, inspect_subscriptions
 from bonnie.nats.tasks import jetstream, late_results, messages
@@ -19,7 +19,7 @@ from bonnie.nats.tasks.stream import StreamTasks
 from bonnie.nats.tasks.subjects import TaskRoutes, check_token, digest
 from bonnie.protocols import Finding
 from bonnie.values import Run
-from bonnie.views.routing import Wiring
+from bonnie.views.routing import MountContext
 
 FLEET_ACK_PENDING = 1024
 _JETSTREAM_ONLY = (
@@ -55,11 +55,11 @@ class NatsTasks(TaskRoutes):
         if not self._uses_jetstream and (given := [name for name in _JETSTREAM_ONLY if getattr(self, name)]):
             raise ConfigError(f"{given[0]}= is for JetStream. Remove it, or give root_subject= or stream=.")
 
-    def mount(self, wiring: Wiring) -> None:
-        core = self._core = wiring.core
-        core.setup.redelivery_seconds = self.redelivery_timeout
-        self._subscriber = Subscriber(self.name, core, self, self._serve, self.inbox_prefix)
-        core.services[self.name] = self._subscriber
+    def mount(self, mount_context: MountContext) -> None:
+        runtime = self._runtime = mount_context.runtime
+        runtime.config.redelivery_seconds = self.redelivery_timeout
+        self._subscriber = Subscriber(self.name, runtime, self, self._serve, self.inbox_prefix)
+        runtime.services[self.name] = self._subscriber
 
     def diagnose(self) -> Iterator[Finding]:
         return self._subscriber.diagnose(self._inspect)
@@ -89,24 +89,24 @@ class NatsTasks(TaskRoutes):
             )
         return consumers
 
-    def _serve(self, line: Line) -> AbstractContextManager[None]:
+    def _serve(self, line: Connection) -> AbstractContextManager[None]:
         return self._serve_jetstream(line) if self._uses_jetstream else self._core_tasks.serve(line)
 
     @cached_property
     def _core_tasks(self) -> CoreTasks:
-        return CoreTasks(self._core, self, self.concurrency, self.buffer, self._subscriber.is_stopped)
+        return CoreTasks(self._runtime, self, self.concurrency, self.buffer, self._subscriber.is_stopped)
 
     @contextmanager
-    def _serve_jetstream(self, line: Line) -> Iterator[None]:
-        core, agent = self._core, self.agent_id
+    def _serve_jetstream(self, line: Connection) -> Iterator[None]:
+        runtime, agent = self._runtime, self.agent_id
         configs = {
             role: line.call(jetstream.ensure_stream(line, stream, may_create=self.create_stream))
             for role, stream in self._streams().items()
         }
-        intake = StreamIntake(core, agent, self.answer_route(agent), has_events=bool(self.event_subject))
+        intake = StreamIntake(runtime, agent, self.answer_route(agent), has_events=bool(self.event_subject))
         tasks = StreamTasks(
             line,
-            core,
+            runtime,
             intake,
             concurrency=self.concurrency,
             result_subject=self.result_subject,
@@ -118,19 +118,19 @@ class NatsTasks(TaskRoutes):
 
         with ExitStack() as closing:
             if self.event_subject:
-                events = StatusEvents(line, core, self.event_subject)
+                events = StatusEvents(line, runtime, self.event_subject)
                 line.call(events.open())
                 closing.callback(lambda: line.call(events.close()))
             line.call(tasks.open(self._consumers(), configs.get("results")))
             closing.callback(lambda: line.call(tasks.close()))
-            closing.enter_context(late_results.publishing(core, publish_late))
-            replies = StatusReplies(line, core, agent)
+            closing.enter_context(late_results.publishing(runtime, publish_late))
+            replies = StatusReplies(line, runtime, agent)
             for base, cancels in ((self.command_subject, True), (self.query_subject, False)):
                 if base:
                     line.call(replies.listen(base, cancels=cancels))
             yield
 
-    def _inspect(self, line: Line) -> Iterator[Finding]:
+    def _inspect(self, line: Connection) -> Iterator[Finding]:
         if not self._uses_jetstream:
             yield inspect_subscriptions(line, self.subject, self.answer_subject)
             return

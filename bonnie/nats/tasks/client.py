@@ -14,7 +14,7 @@ from nats.aio.msg import Msg
 from nats.js.errors import APIError, NoStreamResponseError
 
 from bonnie.errors import BadRequest, BonnieError, ConfigError, NotFound, RunNotWaiting, TooLarge
-from bonnie.nats.connection import Dialer, Line, Redialer
+from bonnie.nats.connection import Connection, Connector, LazyConnection
 from bonnie.nats.envelopes import encode
 from bonnie.nats.loop import BrokerUnavailable
 from bonnie.nats.tasks import jetstream, messages
@@ -22,7 +22,7 @@ from bonnie.nats.tasks.jetstream import Consumer, Puller, Stream
 from bonnie.nats.tasks.messages import is_id
 from bonnie.nats.tasks.subjects import TaskRoutes, check_token, digest, is_token
 from bonnie.store.nats_tasks import Attempt
-from bonnie.values import Json, Suspend, present
+from bonnie.values import Json, Suspend, drop_empty
 
 RETRY_SECONDS = 0.25
 
@@ -99,7 +99,7 @@ class NatsTaskClient(TaskRoutes):
         super().__post_init__()
         check_token("result_consumer", self.result_consumer)
         check_token("event_consumer", self.event_consumer)
-        self._lines = Redialer(Dialer(self, self.inbox_prefix))
+        self._lines = LazyConnection(Connector(self, self.inbox_prefix))
         self._has_streams = not self.create_stream
         results = self.result_consumer or f"bonnie-reader-{digest(self.result_subject)}"
         events = self.event_consumer or f"bonnie-status-reader-{digest(self.event_subject)}"
@@ -127,7 +127,7 @@ class NatsTaskClient(TaskRoutes):
             raise BadRequest("An agent ID is 1 to 128 of A-Z, a-z, 0-9 and '-'.")
         subject = self.targeted_route(agent_id) if agent_id else self.subject
         lines = [context] if isinstance(context, str) else list(context)
-        task = {"version": 1, "task_id": task_id, "text": text} | present(context=lines)
+        task = {"version": 1, "task_id": task_id, "text": text} | drop_empty(context=lines)
         return self._store(subject, task, _message_id("task", subject, task_id))
 
     def answer(self, result: TaskResult, text: str = "", *, approved: bool | None = None) -> bool:
@@ -188,7 +188,7 @@ class NatsTaskClient(TaskRoutes):
             raise ConfigError(f"This client has no {name}. Give {name}= or root_subject=.")
         return str(subject)
 
-    def _line(self) -> Line:
+    def _line(self) -> Connection:
         line = self._lines.get()
         if not self._has_streams:
             readers = [each.consumer for each in (self._results, self._events) if each.consumer.subject]
@@ -200,7 +200,7 @@ class NatsTaskClient(TaskRoutes):
 
     def _store(self, subject: str, message: Json, message_id: str) -> bool:
         line, payload = self._line(), encode(message)
-        limit = min(messages.LARGEST_MESSAGE, line.nc.max_payload - messages.HEADER_ROOM)
+        limit = min(messages.MAX_MESSAGE, line.nc.max_payload - messages.HEADER_ROOM)
         if len(payload) > limit:
             raise TooLarge(f"The message is {len(payload)} bytes, over the limit of {limit}.")
         return line.call(_store(line, subject, payload, message_id))
@@ -209,7 +209,7 @@ class NatsTaskClient(TaskRoutes):
         target = {name: getattr(attempt, name) for name in Attempt._fields}
         if not all(map(is_id, target.values())) or not is_token(attempt.agent_id):
             raise BadRequest("That names no attempt. A refused task has no run to ask about.")
-        line, request = self._line(), encode({"version": 1} | target | present(turn_id=turn_id))
+        line, request = self._line(), encode({"version": 1} | target | drop_empty(turn_id=turn_id))
         status = _decode(TaskStatus, line.call(_request(line, f"{base}.{attempt.agent_id}", request)))
         if status.error:
             kind = NotFound if status.error == "unknown task attempt" else BonnieError
@@ -232,7 +232,7 @@ def _message_id(kind: str, *parts: str) -> str:
     return f"bonnie-client-{kind}-{digest(spelled)}"
 
 
-async def _store(line: Line, subject: str, payload: bytes, message_id: str) -> bool:
+async def _store(line: Connection, subject: str, payload: bytes, message_id: str) -> bool:
     try:
         return not (await jetstream.store(line, subject, payload, message_id)).duplicate
     except NoStreamResponseError:
@@ -251,7 +251,7 @@ async def _store(line: Line, subject: str, payload: bytes, message_id: str) -> b
         raise
 
 
-async def _request(line: Line, subject: str, payload: bytes) -> bytes:
+async def _request(line: Connection, subject: str, payload: bytes) -> bytes:
     try:
         return (await line.nc.request(subject, payload, jetstream.REPLY_SECONDS)).data
     except nats.errors.NoRespondersError:
@@ -280,7 +280,7 @@ class _Reader:
                 self._puller.line.close()
                 time.sleep(RETRY_SECONDS)
 
-    async def _pull(self, line: Line) -> bytes | None:
+    async def _pull(self, line: Connection) -> bytes | None:
         if self._puller is None or self._puller.line is not line:
             puller = Puller(line, self.consumer)
             await jetstream.ensure_stream(
@@ -300,7 +300,9 @@ class _Reader:
                 line = self._client._line()
                 line.call(self._settle(line, *held, is_handled))
 
-    async def _settle(self, line: Line, message: Msg, reports: asyncio.Task[None], is_handled: bool) -> None:
+    async def _settle(
+        self, line: Connection, message: Msg, reports: asyncio.Task[None], is_handled: bool
+    ) -> None:
         if reports.get_loop() is line.loop:  # otherwise it ended with its line
             reports.cancel()
         await line.nc.request(

@@ -9,14 +9,14 @@ from contextlib import contextmanager
 from nats.aio.msg import Msg
 
 from bonnie.errors import Unavailable
-from bonnie.nats.connection import Line
+from bonnie.nats.connection import Connection
 from bonnie.nats.loop import shared
 from bonnie.nats.tasks import late_results, messages
 from bonnie.nats.tasks.intake import admit_answer, as_refusal, has_ended
-from bonnie.nats.tasks.messages import Incoming, Refused, Task, TaskAnswer
+from bonnie.nats.tasks.messages import Incoming, Task, TaskAnswer, TaskRejected
 from bonnie.nats.tasks.subjects import TaskRoutes
 from bonnie.runner import approvers
-from bonnie.runner.runtime import Core
+from bonnie.runner.runtime import Runtime
 from bonnie.runner.state.admission import Admitted, admit
 from bonnie.store import runs
 from bonnie.values import Json, Run
@@ -30,9 +30,14 @@ class CoreTasks:
     """It outlives a connection, so a turn that ends after a reconnect still has its result published."""
 
     def __init__(
-        self, core: Core, routes: TaskRoutes, concurrency: int, buffer: int, is_stopped: Callable[[], bool]
+        self,
+        runtime: Runtime,
+        routes: TaskRoutes,
+        concurrency: int,
+        buffer: int,
+        is_stopped: Callable[[], bool],
     ) -> None:
-        self._core, self._routes, self._is_stopped = core, routes, is_stopped
+        self._runtime, self._routes, self._is_stopped = runtime, routes, is_stopped
         self._concurrency, self._buffer = concurrency, buffer
         self._changed = threading.Condition()
         self._pending: deque[Msg] = deque()
@@ -44,11 +49,11 @@ class CoreTasks:
         self._seen: OrderedDict[str, str] = OrderedDict()  # run IDs by task ID
 
     @contextmanager
-    def serve(self, line: Line) -> Iterator[None]:
+    def serve(self, line: Connection) -> Iterator[None]:
         self._line = line
         subjects = (self._routes.answer_subject, self._routes.subject)
         subscriptions = [line.call(line.subscribe(subject, self._receive)) for subject in subjects]
-        with late_results.publishing(self._core, self._publish_late):
+        with late_results.publishing(self._runtime, self._publish_late):
             yield
         if line.is_up:  # this is a stop: a turn that still ends has its result published
             for subscription in subscriptions:
@@ -96,7 +101,7 @@ class CoreTasks:
             else:
                 self._finish(self._refused(incoming.echoed_id, refusal))
 
-    def _read(self, message: Msg) -> tuple[Incoming, Refused | None]:
+    def _read(self, message: Msg) -> tuple[Incoming, TaskRejected | None]:
         incoming = Incoming()
         try:
             incoming = (Task if message.subject == self._routes.subject else TaskAnswer).read(message.data)
@@ -121,34 +126,34 @@ class CoreTasks:
 
     def _outcome(self, admitted: Admitted) -> Run:
         def is_abandoned() -> bool:
-            return self._is_stopped() and not self._core.is_executing(admitted.run_id)
+            return self._is_stopped() and not self._runtime.is_executing(admitted.run_id)
 
-        return self._core.wait(admitted.run_id, admitted.input_id, abandoned=is_abandoned)
+        return self._runtime.wait(admitted.run_id, admitted.input_id, abandoned=is_abandoned)
 
     def _admit(self, incoming: Incoming, message: Msg) -> Admitted:
         address = f"nats/{incoming.task_id}"
         if isinstance(incoming, TaskAnswer):
-            with self._core.journal.read() as db:
+            with self._runtime.journal.read() as db:
                 asking = runs.at(db, address)
-            approvers.refresh(self._core, asking.id if asking else "")
-        with self._core.journal.transaction() as tx:
+            approvers.refresh(self._runtime, asking.id if asking else "")
+        with self._runtime.journal.transaction() as tx:
             run = runs.at(tx, address)
             if isinstance(incoming, TaskAnswer):
                 if run is None:
-                    raise Refused("unknown task")
-                return admit_answer(tx, self._core, run, incoming.as_input(run_id=run.id))
+                    raise TaskRejected("unknown task")
+                return admit_answer(tx, self._runtime, run, incoming.as_input(run_id=run.id))
             if earlier := run.id if run else self._seen.get(incoming.task_id):
-                raise Refused("duplicate task", Run(earlier, state=""))
+                raise TaskRejected("duplicate task", Run(earlier, state=""))
             assert isinstance(incoming, Task)
-            admitted = admit(tx, incoming.as_input(message, address=address), self._core.setup.limits)
+            admitted = admit(tx, incoming.as_input(message, address=address), self._runtime.config.limits)
         with self._changed:
             self._seen[incoming.task_id] = admitted.run_id
             if len(self._seen) > REMEMBERED_IDS:
                 self._seen.popitem(last=False)
         return admitted
 
-    def _refused(self, task_id: str, refusal: Refused) -> Json:
-        self._core.strangers.count(messages.CHANNEL, "A message was refused; its result says why.")
+    def _refused(self, task_id: str, refusal: TaskRejected) -> Json:
+        self._runtime.auth_failures.count(messages.CHANNEL, "A message was refused; its result says why.")
         return messages.result(task_id, refusal.run, str(refusal))
 
     def _finish(self, result: Json | None) -> None:
@@ -156,7 +161,9 @@ class CoreTasks:
             self._unfinished -= 1
             dropped, self._dropped = self._dropped, 0
         for _ in range(dropped):  # counted here, because the loop must not wait for the journal
-            self._core.strangers.count(messages.CHANNEL, "The buffer was full, so a message was dropped.")
+            self._runtime.auth_failures.count(
+                messages.CHANNEL, "The buffer was full, so a message was dropped."
+            )
         if result is not None:
             try:
                 self._publish(result)

@@ -10,11 +10,11 @@ from nats.aio.msg import Msg
 
 from bonnie.errors import BonnieError, NotFound, RunNotWaiting, Unavailable
 from bonnie.nats.tasks import messages
-from bonnie.nats.tasks.messages import Incoming, Refused, Task, TaskAnswer
+from bonnie.nats.tasks.messages import Incoming, Task, TaskAnswer, TaskRejected
 from bonnie.nats.tasks.subjects import digest
-from bonnie.redaction import scrub, whereabouts
+from bonnie.redaction import safe_traceback, scrub
 from bonnie.runner import approvers
-from bonnie.runner.runtime import POLL_SECONDS, Core
+from bonnie.runner.runtime import POLL_SECONDS, Runtime
 from bonnie.runner.state import recovery
 from bonnie.runner.state.admission import Admitted, admit
 from bonnie.store import inbox, nats_tasks, rejections, runs
@@ -26,26 +26,26 @@ from bonnie.values import Input, Json, Run
 log = logging.getLogger("bonnie")
 
 
-def admit_answer(tx: Transaction, core: Core, run: RunRow, given: Input) -> Admitted:
+def admit_answer(tx: Transaction, runtime: Runtime, run: RunRow, given: Input) -> Admitted:
     if run.question is None or run.question["id"] != given.question_id:
-        raise Refused("stale answer", run.view())
+        raise TaskRejected("stale answer", run.view())
     try:
-        return admit(tx, given, core.setup.limits)
+        return admit(tx, given, runtime.config.limits)
     except RunNotWaiting:
-        raise Refused("stale answer", run.view()) from None
+        raise TaskRejected("stale answer", run.view()) from None
     except Unavailable:
         raise
     except BonnieError as error:  # it is blank, or the question has a list of approvers
-        raise Refused(str(error), run.view()) from None
+        raise TaskRejected(str(error), run.view()) from None
 
 
-def as_refusal(error: Exception) -> Refused:
-    if isinstance(error, Refused):
+def as_refusal(error: Exception) -> TaskRejected:
+    if isinstance(error, TaskRejected):
         return error
     if isinstance(error, BonnieError):
-        return Refused(scrub(str(error)))
-    log.error("A NATS message raised %s", whereabouts(error))
-    return Refused(messages.INTERNAL_ERROR)
+        return TaskRejected(scrub(str(error)))
+    log.error("A NATS message raised %s", safe_traceback(error))
+    return TaskRejected(messages.INTERNAL_ERROR)
 
 
 def has_ended(run: Run) -> bool:
@@ -53,7 +53,7 @@ def has_ended(run: Run) -> bool:
     return run.state not in ("pending", "running", "interrupted")
 
 
-class Taken(NamedTuple):
+class AcceptedTask(NamedTuple):
     task_id: str
     attempt_id: str
     run_id: str
@@ -63,15 +63,15 @@ class Taken(NamedTuple):
 class StreamIntake:
     """One agent's side of JetStream deliveries. The outcome that a turn commits is its saved result."""
 
-    def __init__(self, core: Core, agent_id: str, answer_route: str, *, has_events: bool) -> None:
-        self._core, self._agent_id, self._answer_route = core, agent_id, answer_route
+    def __init__(self, runtime: Runtime, agent_id: str, answer_route: str, *, has_events: bool) -> None:
+        self._runtime, self._agent_id, self._answer_route = runtime, agent_id, answer_route
         self._has_events = has_events
 
     def settle(self, message: Msg, is_lost: Callable[[], bool]) -> Json | None:
         """The delivery's result, once it is on disk. None leaves the message to be delivered again."""
         try:
             taken = self._take(message)
-            if not isinstance(taken, Taken):
+            if not isinstance(taken, AcceptedTask):
                 return taken
             try:
                 run = self._outcome(taken, is_lost)
@@ -82,11 +82,11 @@ class StreamIntake:
             return None
         return self._result(taken.attempt_id, taken.task_id, run) if run else None
 
-    def _take(self, message: Msg) -> Taken | Json:
+    def _take(self, message: Msg) -> AcceptedTask | Json:
         at = message.metadata
         # The time tells a sequence from the same one in a stream that was deleted and made again.
         delivery = f"nats:{at.stream}:{at.sequence.stream}:{at.timestamp.timestamp():.6f}"
-        with self._core.journal.read() as db:
+        with self._runtime.journal.read() as db:
             if saved := nats_tasks.find_refusal(db, delivery):
                 return saved
         incoming = Incoming()
@@ -94,8 +94,8 @@ class StreamIntake:
             incoming = (TaskAnswer if message.subject == self._answer_route else Task).read(message.data)
             incoming.check(self._agent_id)
             if isinstance(incoming, TaskAnswer):
-                approvers.refresh(self._core, incoming.run_id)
-            with self._core.journal.transaction() as tx:
+                approvers.refresh(self._runtime, incoming.run_id)
+            with self._runtime.journal.transaction() as tx:
                 if isinstance(incoming, Task):
                     return self._take_task(tx, incoming, message, delivery)
                 assert isinstance(incoming, TaskAnswer)
@@ -104,7 +104,7 @@ class StreamIntake:
             raise
         except Exception as error:
             refusal = as_refusal(error)
-        with self._core.journal.transaction() as tx:
+        with self._runtime.journal.transaction() as tx:
             attempt = refusal.run and nats_tasks.find_attempt(tx, refusal.run.id)
             attempt_id = attempt.attempt_id if attempt else _new_attempt_id()
             result = self._result(attempt_id, incoming.echoed_id, refusal.run, str(refusal))
@@ -113,12 +113,12 @@ class StreamIntake:
             rejections.note(tx, messages.CHANNEL, "refused", str(refusal), address=address)
         return result
 
-    def _take_task(self, tx: Transaction, task: Task, message: Msg, delivery: str) -> Taken:
+    def _take_task(self, tx: Transaction, task: Task, message: Msg, delivery: str) -> AcceptedTask:
         attempt_id = _new_attempt_id()
         given = task.as_input(
             message, key=delivery, address=f"nats/js/{attempt_id}", redelivered_by_broker=True
         )
-        admitted = admit(tx, given, self._core.setup.limits)
+        admitted = admit(tx, given, self._runtime.config.limits)
         if admitted.outcome != "duplicate":
             attempt = Attempt(task.task_id, attempt_id, admitted.run_id, self._agent_id)
             nats_tasks.add_attempt(
@@ -126,51 +126,51 @@ class StreamIntake:
             )
         elif earlier := nats_tasks.find_attempt(tx, admitted.run_id):
             attempt_id = earlier.attempt_id
-        return Taken(task.task_id, attempt_id, admitted.run_id, admitted.input_id)
+        return AcceptedTask(task.task_id, attempt_id, admitted.run_id, admitted.input_id)
 
-    def _take_answer(self, tx: Transaction, answer: TaskAnswer) -> Taken:
+    def _take_answer(self, tx: Transaction, answer: TaskAnswer) -> AcceptedTask:
         attempt, run = nats_tasks.find_attempt(tx, answer.run_id), runs.find(tx, answer.run_id)
         if attempt is None or run is None or attempt.task_id != answer.task_id:
-            raise Refused("unknown task attempt")
+            raise TaskRejected("unknown task attempt")
         key = f"nats-answer:{digest(f'{run.id} {answer.message_id}')}"
         if seen := inbox.seen(tx, key):
-            return Taken(attempt.task_id, attempt.attempt_id, *seen)
+            return AcceptedTask(attempt.task_id, attempt.attempt_id, *seen)
         given = answer.as_input(key=key, run_id=run.id, redelivered_by_broker=True)
-        return Taken(
-            attempt.task_id, attempt.attempt_id, run.id, admit_answer(tx, self._core, run, given).input_id
+        return AcceptedTask(
+            attempt.task_id, attempt.attempt_id, run.id, admit_answer(tx, self._runtime, run, given).input_id
         )
 
-    def _outcome(self, taken: Taken, is_lost: Callable[[], bool]) -> Run | None:
-        core = self._core
+    def _outcome(self, taken: AcceptedTask, is_lost: Callable[[], bool]) -> Run | None:
+        runtime = self._runtime
         while not is_lost():
             self._release(taken)
-            run = core.wait(taken.run_id, taken.input_id, seconds=POLL_SECONDS, abandoned=is_lost)
+            run = runtime.wait(taken.run_id, taken.input_id, seconds=POLL_SECONDS, abandoned=is_lost)
             # A cancel shows before the turn has stopped, and a running tool's result is yet to be saved.
             if has_ended(run) and (saved := self._saved(taken)):
                 return saved
-            if core.stopping.is_set() and not core.is_executing(taken.run_id):
+            if runtime.stopping.is_set() and not runtime.is_executing(taken.run_id):
                 return self._saved(taken)
         with suppress(Unavailable):
             if self._saved(taken) is None:
-                core.hold(taken.run_id)  # the broker may give the task to another agent now
+                runtime.hold(taken.run_id)  # the broker may give the task to another agent now
         return None
 
-    def _saved(self, taken: Taken) -> Run | None:
-        with self._core.journal.read() as db:
+    def _saved(self, taken: AcceptedTask) -> Run | None:
+        with self._runtime.journal.read() as db:
             row = inbox.find(db, taken.run_id, taken.input_id)
         return row.result() if row and row.ended_at is not None else None
 
-    def _release(self, taken: Taken) -> None:
+    def _release(self, taken: AcceptedTask) -> None:
         """Looked at again and again, because a hold from the last connection may take effect late."""
-        with self._core.journal.read() as db:
+        with self._runtime.journal.read() as db:
             run = runs.find(db, taken.run_id)
             is_held = run and any(each.job == "broker" for each in recovery.with_awaited(db, run))
         if is_held and self._saved(taken) is None:
-            with self._core.journal.transaction() as tx:
+            with self._runtime.journal.transaction() as tx:
                 recovery.release(tx, runs.get(tx, taken.run_id))
 
     def late_result(self, task_id: str, run: Run) -> Json:
-        with self._core.journal.read() as db:
+        with self._runtime.journal.read() as db:
             attempt = nats_tasks.find_attempt(db, run.id)
         return self._result(attempt.attempt_id if attempt else _new_attempt_id(), task_id, run)
 

@@ -12,10 +12,10 @@ from nats.aio.msg import Msg
 from nats.js.api import PubAck
 
 from bonnie.errors import ConfigError
-from bonnie.nats.connection import FAULTS, Line
+from bonnie.nats.connection import FAULTS, Connection
 from bonnie.nats.envelopes import encode
 from bonnie.nats.loop import BrokerUnavailable
-from bonnie.nats.tasks.messages import LARGEST_MESSAGE
+from bonnie.nats.tasks.messages import MAX_MESSAGE
 from bonnie.values import Json
 
 REPLY_SECONDS = 5
@@ -43,7 +43,7 @@ class Consumer:
         return f"{self.stream}.{self.name}"
 
 
-async def _ask(line: Line, operation: str, body: Json | None = None) -> Json | None:
+async def _ask(line: Connection, operation: str, body: Json | None = None) -> Json | None:
     """A resource's configuration as the broker has it, with fields that nats-py's classes drop."""
     subject = f"$JS.API.{operation}"
     line.require_up()
@@ -68,7 +68,7 @@ async def _ask(line: Line, operation: str, body: Json | None = None) -> Json | N
     raise ConfigError(f"JetStream refuses {operation}: {error.get('description')}. Correct it on the broker.")
 
 
-async def check_stream(line: Line, stream: Stream) -> Json | None:
+async def check_stream(line: Connection, stream: Stream) -> Json | None:
     """The stream's configuration, or None if it does not exist."""
     config = await _ask(line, f"STREAM.INFO.{stream.name}")
     if config is not None:
@@ -90,7 +90,7 @@ def missing_stream(stream: Stream) -> ConfigError:
     )
 
 
-async def ensure_stream(line: Line, stream: Stream, *, may_create: bool) -> Json:
+async def ensure_stream(line: Connection, stream: Stream, *, may_create: bool) -> Json:
     config = await check_stream(line, stream)
     if config is None and may_create:
         wanted = {"name": stream.name, "subjects": stream.subjects, "storage": "file", "retention": "limits"}
@@ -100,7 +100,7 @@ async def ensure_stream(line: Line, stream: Stream, *, may_create: bool) -> Json
     return config
 
 
-async def check_consumer(line: Line, consumer: Consumer) -> Json | None:
+async def check_consumer(line: Connection, consumer: Consumer) -> Json | None:
     config = await _ask(line, f"CONSUMER.INFO.{consumer.path}")
     if config is not None and (fault := consumer_fault(config, consumer.subject)):
         raise ConfigError(
@@ -125,12 +125,12 @@ def consumer_fault(config: Json, subject: str) -> str:
         "a max ack pending under 1": config.get("max_ack_pending", 0) < 1,
         "an ack wait under 3 ms": config.get("ack_wait", 0) < 3_000_000,
         "a request expiry cap under 250 ms": 0 < config.get("max_expires", 0) < PULL_SECONDS * NANOSECONDS,
-        "a request byte cap under 1 MiB": 0 < config.get("max_bytes", 0) < LARGEST_MESSAGE,
+        "a request byte cap under 1 MiB": 0 < config.get("max_bytes", 0) < MAX_MESSAGE,
     }
     return next((fault for fault, applies in faults.items() if applies), "")
 
 
-async def ensure_consumer(line: Line, consumer: Consumer) -> Json:
+async def ensure_consumer(line: Connection, consumer: Consumer) -> Json:
     wanted = {
         "durable_name": consumer.name,
         "filter_subject": consumer.subject,
@@ -148,7 +148,7 @@ async def ensure_consumer(line: Line, consumer: Consumer) -> Json:
     return config
 
 
-async def store(line: Line, subject: str, payload: bytes, message_id: str) -> PubAck:
+async def store(line: Connection, subject: str, payload: bytes, message_id: str) -> PubAck:
     """Returns once a stream has the message."""
     line.require_up()
     return await line.nc.jetstream().publish(
@@ -162,7 +162,7 @@ class Puller:
     nats-py's `fetch` gives up just as the broker does, and so can strand a message that was on its way.
     """
 
-    def __init__(self, line: Line, consumer: Consumer) -> None:
+    def __init__(self, line: Connection, consumer: Consumer) -> None:
         self.line, self.consumer = line, consumer
         self.has_more = False
         self._inbox = line.nc.new_inbox()
@@ -209,6 +209,6 @@ class Puller:
             reports.cancel()
 
 
-async def acknowledge(line: Line, message: Msg) -> None:
+async def acknowledge(line: Connection, message: Msg) -> None:
     line.require_up()
     await line.nc.request(message.reply, Msg.Ack.Ack, REPLY_SECONDS)

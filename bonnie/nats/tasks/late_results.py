@@ -8,9 +8,9 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from bonnie.nats.service import Trouble
+from bonnie.nats.service import LogOnce
 from bonnie.nats.tasks import messages
-from bonnie.runner.runtime import POLL_SECONDS, Core
+from bonnie.runner.runtime import POLL_SECONDS, Runtime
 from bonnie.runner.state.questions import as_suspend
 from bonnie.store import outbox
 from bonnie.store.outbox import Post
@@ -22,21 +22,21 @@ Publish = Callable[[str, Run, str], object]
 
 
 @contextmanager
-def publishing(core: Core, publish: Publish) -> Iterator[None]:
+def publishing(runtime: Runtime, publish: Publish) -> Iterator[None]:
     wake, ending = threading.Event(), threading.Event()
-    trouble = Trouble("A task's result is not published yet")
+    trouble = LogOnce("A task's result is not published yet")
 
     def work() -> None:
         while not ending.is_set():
             wake.clear()
             try:
-                while not ending.is_set() and _publish_due(core, publish):
+                while not ending.is_set() and _publish_due(runtime, publish):
                     trouble.over()
             except Exception as error:
                 trouble.note(error)
             wake.wait(POLL_SECONDS)
 
-    forget = core.hub.listen(outbox.TOPIC, lambda value: wake.set())
+    forget = runtime.bus.listen(outbox.TOPIC, lambda value: wake.set())
     thread = spawn("nats-results", work)
     try:
         yield
@@ -47,15 +47,15 @@ def publishing(core: Core, publish: Publish) -> Iterator[None]:
         thread.join()
 
 
-def _publish_due(core: Core, publish: Publish) -> bool:
+def _publish_due(runtime: Runtime, publish: Publish) -> bool:
     """Publish each task's oldest waiting result. Returns whether there was any."""
-    with core.journal.read() as db:
-        tasks = [target for channel, target, *_ in outbox.heads(db) if channel == messages.CHANNEL]
+    with runtime.journal.read() as db:
+        tasks = [target for channel, target, *_ in outbox.next_posts(db) if channel == messages.CHANNEL]
         posts = [post for task_id in tasks if (post := outbox.head(db, messages.CHANNEL, task_id))]
     for post in posts:
         publish(post.destination.target, _outcome(post), f"bonnie.nats.result.{post.id}")
         post.parts = [post.text]
-        with core.journal.transaction() as tx:
+        with runtime.journal.transaction() as tx:
             outbox.add_receipt(tx, post, {})
     return bool(posts)
 

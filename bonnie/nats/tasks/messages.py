@@ -9,17 +9,17 @@ from nats.aio.msg import Msg
 from bonnie import wire
 from bonnie.nats.envelopes import Envelope, Integer, encode
 from bonnie.redaction import scrub
-from bonnie.values import Answer, Input, Json, Run, Suspend, present
+from bonnie.values import Answer, Input, Json, Run, Suspend, drop_empty
 
 CHANNEL = "nats"
-LARGEST_MESSAGE = 1 << 20
+MAX_MESSAGE = 1 << 20
 HEADER_ROOM = 512  # a broker's limits count a message's headers too
 INTERNAL_ERROR = "internal error"
 
 _SUSPEND_KEYS = ("turn_id", "kind", "prompt", "options", "tool_call_id")
 
 
-class Refused(Exception):
+class TaskRejected(Exception):
     """An input that can never succeed. Its text is the result's `error`."""
 
     def __init__(self, error: str, run: Run | None = None) -> None:
@@ -43,10 +43,10 @@ class Incoming(Envelope):
 
     @classmethod
     def read(cls, raw: bytes) -> Self:
-        if len(raw) > LARGEST_MESSAGE:
-            raise Refused("message too large")
+        if len(raw) > MAX_MESSAGE:
+            raise TaskRejected("message too large")
         if (message := cls.decode(raw)) is None:
-            raise Refused("invalid JSON message")
+            raise TaskRejected("invalid JSON message")
         return message
 
     @property
@@ -56,11 +56,11 @@ class Incoming(Envelope):
     def check(self, agent_id: str = "") -> None:
         """Only JetStream has an `agent_id`."""
         if not agent_id and self.version not in (0, 1):
-            raise Refused("unsupported version")
+            raise TaskRejected("unsupported version")
         if not is_id(self.task_id):
-            raise Refused("invalid task_id")
+            raise TaskRejected("invalid task_id")
         if agent_id and self.version != 1:
-            raise Refused("JetStream requires version 1")
+            raise TaskRejected("JetStream requires version 1")
 
 
 class Task(Incoming):
@@ -70,7 +70,7 @@ class Task(Incoming):
     def check(self, agent_id: str = "") -> None:
         super().check(agent_id)
         if not self.text.strip():
-            raise Refused("text is required")
+            raise TaskRejected("text is required")
 
     def as_input(self, message: Msg, **routing: Any) -> Input:
         headers = {name.lower(): value for name, value in (message.headers or {}).items()}
@@ -80,7 +80,9 @@ class Task(Incoming):
             text=self.text,
             context=self.context,
             task_id=self.task_id,
-            trace=present(**{name: scrub(headers.get(name, "")) for name in ("traceparent", "tracestate")}),
+            trace=drop_empty(
+                **{name: scrub(headers.get(name, "")) for name in ("traceparent", "tracestate")}
+            ),
             **routing,
         )
 
@@ -102,11 +104,11 @@ class TaskAnswer(Incoming):
         super().check(agent_id)
         is_whole = self.tool_call_id and self.responses
         if not agent_id and not is_whole:
-            raise Refused("tool_call_id and responses are required")
+            raise TaskRejected("tool_call_id and responses are required")
         if agent_id and not (
             is_whole and is_id(self.message_id) and is_id(self.run_id) and self.agent_id == agent_id
         ):
-            raise Refused("invalid answer route or identity")
+            raise TaskRejected("invalid answer route or identity")
 
     def as_input(self, **routing: Any) -> Input:
         """It names no principal: a payload proves no identity."""
@@ -133,7 +135,7 @@ def result(task_id: str, run: Run | None, error: str = "") -> Json:
     """A result as Core has it. JetStream puts four keys before these."""
     if run is None:
         return {"task_id": task_id, "error": error}
-    return {"task_id": task_id} | present(
+    return {"task_id": task_id} | drop_empty(
         run_id=run.id,
         state=run.state,
         response=run.response,
@@ -145,7 +147,7 @@ def result(task_id: str, run: Run | None, error: str = "") -> Json:
 def fitted(outcome: Json, broker_limit: int) -> bytes:
     """The result's bytes; or, if a broker or stream with this limit would refuse them, a failure's."""
     whole = encode(outcome)
-    if len(whole) <= min(LARGEST_MESSAGE, broker_limit - HEADER_ROOM):
+    if len(whole) <= min(MAX_MESSAGE, broker_limit - HEADER_ROOM):
         return whole
     kept = {
         key: value for key, value in outcome.items() if key not in ("state", "response", "suspend", "error")

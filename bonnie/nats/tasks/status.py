@@ -9,19 +9,19 @@ from nats.aio.msg import Msg
 
 from bonnie import wire
 from bonnie.errors import JournalUnavailable
-from bonnie.nats.connection import FAULTS, Line
+from bonnie.nats.connection import FAULTS, Connection
 from bonnie.nats.envelopes import encode
 from bonnie.nats.loop import in_thread
-from bonnie.nats.service import Trouble
+from bonnie.nats.service import LogOnce
 from bonnie.nats.tasks import jetstream, messages
 from bonnie.nats.tasks.messages import StatusRequest, is_id
 from bonnie.nats.tasks.subjects import digest
-from bonnie.runner.runtime import Core
+from bonnie.runner.runtime import Runtime
 from bonnie.runner.state import lifecycle
 from bonnie.store import nats_tasks, runs
 from bonnie.store.nats_tasks import Attempt
-from bonnie.store.transaction import Reader, Transaction
-from bonnie.values import Json, present
+from bonnie.store.transaction import ReadTransaction, Transaction
+from bonnie.values import Json, drop_empty
 
 EVENT_SECONDS = 0.1
 RETRY_SECONDS = 1
@@ -31,8 +31,8 @@ ATTEMPTS_A_ROUND = 200
 class StatusEvents:
     """Publishes each run's state records in order, and saves the position after the broker's ack."""
 
-    def __init__(self, line: Line, core: Core, subject: str) -> None:
-        self._line, self._journal, self._subject = line, core.journal, subject
+    def __init__(self, line: Connection, runtime: Runtime, subject: str) -> None:
+        self._line, self._journal, self._subject = line, runtime.journal, subject
         self._closing = asyncio.Event()
 
     async def open(self) -> None:
@@ -43,7 +43,7 @@ class StatusEvents:
         await asyncio.wait([self._task])
 
     async def _publish_for_ever(self) -> None:
-        trouble, is_last_round = Trouble("NATS status events are held up"), False
+        trouble, is_last_round = LogOnce("NATS status events are held up"), False
         while self._line.is_up and not is_last_round:
             is_last_round = self._closing.is_set()
             try:
@@ -88,7 +88,7 @@ class StatusEvents:
                 nats_tasks.mark_published(tx, run_id, seq)
 
 
-def _events(db: Reader, attempt: Attempt, after: int, until: int) -> list[Json]:
+def _events(db: ReadTransaction, attempt: Attempt, after: int, until: int) -> list[Json]:
     states = [record for record in db.records(attempt.run_id, after, until) if record.type == "state"]
     happened = [("run_state", record.seq, record.time, record.data["state"]) for record in states]
     if after < 0 and states:
@@ -110,8 +110,8 @@ def _events(db: Reader, attempt: Attempt, after: int, until: int) -> list[Json]:
 class StatusReplies:
     """Answers queries and cancel commands, one of each at a time."""
 
-    def __init__(self, line: Line, core: Core, agent_id: str) -> None:
-        self._line, self._core, self._agent_id = line, core, agent_id
+    def __init__(self, line: Connection, runtime: Runtime, agent_id: str) -> None:
+        self._line, self._runtime, self._agent_id = line, runtime, agent_id
 
     async def listen(self, base: str, *, cancels: bool) -> None:
         await self._line.subscribe(f"{base}.{self._agent_id}", partial(self._reply, cancels))
@@ -123,31 +123,31 @@ class StatusReplies:
                 await self._line.publish(message.reply, reply)
 
     def _answer(self, raw: bytes, cancels: bool) -> bytes:
-        request = StatusRequest.decode(raw) if len(raw) <= messages.LARGEST_MESSAGE else None
+        request = StatusRequest.decode(raw) if len(raw) <= messages.MAX_MESSAGE else None
         if request is None:
             return _refusal(Attempt("", "", "", ""), "invalid request")
         given = [getattr(request, name) for name in Attempt._fields]
         target = Attempt(*(each if is_id(each) else "" for each in given))
         if request.version != 1 or not all(target) or target.agent_id != self._agent_id:
             return _refusal(target, "invalid target or version")
-        journal = self._core.journal
+        journal = self._runtime.journal
         try:
             with journal.transaction(urgent=True) if cancels else journal.read() as db:
                 reply = self._status(db, target, request.turn_id)
         except JournalUnavailable as error:
             return _refusal(target, str(error))
-        fits = len(reply) <= min(messages.LARGEST_MESSAGE, self._line.nc.max_payload)
+        fits = len(reply) <= min(messages.MAX_MESSAGE, self._line.nc.max_payload)
         return reply if fits else _refusal(target, "status exceeds message limit")
 
-    def _status(self, db: Reader, target: Attempt, turn_id: str) -> bytes:
+    def _status(self, db: ReadTransaction, target: Attempt, turn_id: str) -> bytes:
         run = runs.find(db, target.run_id)
         if run is None or nats_tasks.find_attempt(db, run.id) != target:
             return _refusal(target, "unknown task attempt")
         cancel_status = lifecycle.cancel(db, run, turn_id).status if isinstance(db, Transaction) else ""
-        is_active = run.in_turn and self._core.is_executing(run.id)
+        is_active = run.in_turn and self._runtime.is_executing(run.id)
         return encode(
             {"version": 1, **target._asdict(), "state": run.state, "active": is_active, "seq": run.seq}
-            | present(
+            | drop_empty(
                 suspend=messages.suspend(run.view().suspend),
                 cancel_status=cancel_status,
                 turn_id=run.turn_id,

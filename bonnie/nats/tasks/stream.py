@@ -8,18 +8,18 @@ from nats.aio.msg import Msg
 from nats.js.errors import APIError, NoStreamResponseError
 
 from bonnie.errors import ConfigError
-from bonnie.nats.connection import FAULTS, Line
+from bonnie.nats.connection import FAULTS, Connection
 from bonnie.nats.loop import in_thread
-from bonnie.nats.service import Trouble
+from bonnie.nats.service import LogOnce
 from bonnie.nats.tasks import jetstream, messages
 from bonnie.nats.tasks.intake import StreamIntake
 from bonnie.nats.tasks.jetstream import Consumer, Puller
 from bonnie.nats.tasks.subjects import digest
-from bonnie.runner.runtime import Core
+from bonnie.runner.runtime import Runtime
 from bonnie.values import Json
 
 GLANCE_SECONDS = 0.005  # a pull's wait while some consumer is known to have messages
-LONGEST_MESSAGE_ID = 200
+MAX_MESSAGE_ID = 200
 
 
 class StreamTasks:
@@ -27,15 +27,15 @@ class StreamTasks:
 
     def __init__(
         self,
-        line: Line,
-        core: Core,
+        line: Connection,
+        runtime: Runtime,
         intake: StreamIntake,
         *,
         concurrency: int,
         result_subject: str,
         sender: str,
     ) -> None:
-        self._line, self._core, self._intake = line, core, intake
+        self._line, self._runtime, self._intake = line, runtime, intake
         self._result_subject, self._sender = result_subject, sender
         self._result_limit = line.nc.max_payload
         # It is fair, so the consumers take turns at a free slot and tasks cannot starve answers.
@@ -43,7 +43,7 @@ class StreamTasks:
         self._pullers: list[Puller] = []
         self._running: set[asyncio.Task[None]] = set()
         self._is_closing = False
-        self._trouble = Trouble("A JetStream message stays unacknowledged")
+        self._trouble = LogOnce("A JetStream message stays unacknowledged")
 
     async def open(self, consumers: Sequence[Consumer], result_stream: Json | None) -> None:
         if result_stream and result_stream.get("max_msg_size", 0) > 0:
@@ -57,7 +57,7 @@ class StreamTasks:
     async def close(self) -> None:
         """At a stop, a turn that still ends is published, and a running tool keeps its message."""
         self._is_closing = True
-        self._core.hub.wake_all()
+        self._runtime.bus.wake_all()
         while self._running:
             await asyncio.wait(self._running)
 
@@ -67,7 +67,7 @@ class StreamTasks:
 
     @property
     def _takes_work(self) -> bool:
-        return not self._is_closing and not self._core.stopping.is_set()
+        return not self._is_closing and not self._runtime.stopping.is_set()
 
     async def _pull(self, puller: Puller) -> None:
         while self._takes_work:
@@ -106,7 +106,7 @@ class StreamTasks:
             self._slots.release()
 
     def _is_lost(self) -> bool:
-        return not self._line.is_up or (self._is_closing and not self._core.stopping.is_set())
+        return not self._line.is_up or (self._is_closing and not self._runtime.stopping.is_set())
 
     async def publish(self, result: Json, message_id: str) -> None:
         line, subject = self._line, self._result_subject
@@ -119,4 +119,4 @@ class StreamTasks:
 
     def _result_id(self, message: Msg) -> str:
         spelled = f"bonnie.nats.{self._sender}.input.{str(message.metadata.sequence.stream).encode().hex()}"
-        return spelled if len(spelled) <= LONGEST_MESSAGE_ID else f"bonnie.nats.sha256.{digest(spelled)}"
+        return spelled if len(spelled) <= MAX_MESSAGE_ID else f"bonnie.nats.sha256.{digest(spelled)}"

@@ -9,7 +9,7 @@ from typing import Any
 
 from bonnie.journal import Journal
 from bonnie.platforms import markup, web
-from bonnie.platforms.background import Errands
+from bonnie.platforms.background import BestEffortTasks
 from bonnie.platforms.base import Part, Platform
 from bonnie.platforms.discord.tokens import LIFE_SECONDS, Deferred, Tokens
 from bonnie.platforms.downloads import Downloads
@@ -18,7 +18,7 @@ from bonnie.platforms.payload import Payload
 from bonnie.protocols import Fetched
 from bonnie.stopping import Stop
 from bonnie.store.transaction import Transaction
-from bonnie.values import Destination, Json, Principal, present
+from bonnie.values import Destination, Json, Principal, drop_empty
 from bonnie.version import VERSION
 
 NO_PINGS: Json = {"allowed_mentions": {"parse": []}}
@@ -64,7 +64,7 @@ class DiscordPlatform(Platform):
     api_url: str
     bot_token: str
     journal: Journal
-    errands: Errands
+    errands: BestEffortTasks
 
     @cached_property
     def client(self) -> DiscordApi:
@@ -119,7 +119,7 @@ class DiscordPlatform(Platform):
 
     def _create(self, path: str, part: Part, *, may_repeat: bool, **fields: Any) -> Json:
         posted = self.client.post(path, json=_message(part.marked() if may_repeat else part) | fields)
-        return _receipt(posted) | present(is_marked=may_repeat)
+        return _receipt(posted) | drop_empty(is_marked=may_repeat)
 
     def _resolve(self, deferred: Deferred, message: Json) -> Any:
         return self.client.patch(f"{deferred.webhook}/messages/@original", json=message)
@@ -179,11 +179,11 @@ def _message(part: Part) -> Json:
         for label, value, style in part.buttons
     ]
     rows = [{"type": 1, "components": buttons[at : at + 5]} for at in range(0, len(buttons), 5)]
-    return {"content": part.text, "flags": NO_PREVIEWS} | NO_PINGS | present(components=rows)
+    return {"content": part.text, "flags": NO_PREVIEWS} | NO_PINGS | drop_empty(components=rows)
 
 
 def _receipt(message: Any, *, is_deferred: bool = False) -> Json:
     posted = Payload(message)
     # A resolved reply keeps the time of its deferral, which is older than what it now says.
     shown_at = posted["edited_timestamp" if is_deferred else "timestamp"].time
-    return {"id": posted["id"].id} | present(order=shown_at and [shown_at])
+    return {"id": posted["id"].id} | drop_empty(order=shown_at and [shown_at])

@@ -5,7 +5,7 @@ import re
 from bonnie.platforms import downloads
 from bonnie.platforms.base import Heard, Ignored, Press
 from bonnie.platforms.payload import Payload
-from bonnie.values import Json, present
+from bonnie.values import Json, drop_empty
 
 PING, COMMAND, COMPONENT = 1, 2, 3
 EPOCH_MILLISECONDS = 1_420_070_400_000
@@ -86,4 +86,4 @@ def _name(interaction: Payload) -> str:
 
 def _attributes(interaction: Payload) -> Json:
     roles = [role.id for role in interaction["member"]["roles"].items]
-    return present(guild=interaction["guild_id"].id, channel=_target(interaction), roles=roles)
+    return drop_empty(guild=interaction["guild_id"].id, channel=_target(interaction), roles=roles)

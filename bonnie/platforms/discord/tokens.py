@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from cryptography.fernet import Fernet, InvalidToken
 
-from bonnie.store.transaction import Reader, Transaction
+from bonnie.store.transaction import ReadTransaction, Transaction
 
 LIFE_SECONDS = 14 * 60  # Discord allows fifteen minutes; the last one is for saying that the reply is late
 
@@ -31,11 +31,11 @@ class Tokens:
             (interaction_id, sealed, tx.now),
         )
 
-    def find(self, db: Reader, interaction_id: str) -> Deferred | None:
+    def find(self, db: ReadTransaction, interaction_id: str) -> Deferred | None:
         row = db.one("SELECT * FROM discord_tokens WHERE interaction_id = ?", (interaction_id,))
         return self._open(*row) if row else None
 
-    def older_than(self, db: Reader, time: float) -> list[Deferred]:
+    def older_than(self, db: ReadTransaction, time: float) -> list[Deferred]:
         return [
             self._open(*row) for row in db.all("SELECT * FROM discord_tokens WHERE created_at < ?", (time,))
         ]

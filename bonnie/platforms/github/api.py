@@ -15,7 +15,7 @@ from bonnie.platforms.github.app import App, GitHubApi, Installation
 from bonnie.platforms.payload import Payload
 from bonnie.protocols import Fetched
 from bonnie.stopping import Stop
-from bonnie.values import Destination, Json, Principal, present
+from bonnie.values import Destination, Json, Principal, drop_empty
 
 LOCK_FILES = ("*.lock", "*.lockb", "package-lock.json", "npm-shrinkwrap.json", "pnpm-lock.yaml", "go.sum")
 CLOCK_SKEW = 600
@@ -173,4 +173,4 @@ def _body(part: Part) -> str:
 
 def _receipt(comment: Payload) -> Json:
     number, created_at = comment["id"].number, comment["created_at"].time
-    return {"id": str(number)} | present(order=created_at and [created_at, number])
+    return {"id": str(number)} | drop_empty(order=created_at and [created_at, number])

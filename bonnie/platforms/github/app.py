@@ -8,7 +8,7 @@ from bonnie.errors import ConfigError
 from bonnie.platforms import web
 from bonnie.platforms.errors import CannotTell, PlatformError, Refused, TryLater
 from bonnie.platforms.payload import Payload
-from bonnie.redaction import keep_secret
+from bonnie.redaction import register_secret
 from bonnie.version import VERSION
 
 if TYPE_CHECKING:
@@ -84,7 +84,7 @@ class App(GitHubApi):
 
         super().__init__(api_url)
         try:
-            key = load_pem_private_key(keep_secret(private_key.replace("\\n", "\n")).encode(), None)
+            key = load_pem_private_key(register_secret(private_key.replace("\\n", "\n")).encode(), None)
         except (ValueError, TypeError):
             key = None
         if not isinstance(key, RSAPrivateKey):
@@ -109,7 +109,7 @@ class App(GitHubApi):
             if renew or expires_at < time.time() + RENEW_SECONDS:
                 minted = Payload(self.post(f"/app/installations/{number}/access_tokens"))
                 self.minted_at.pop(token, None)
-                token = keep_secret(minted["token"].text)
+                token = register_secret(minted["token"].text)
                 self.minted_at[token] = time.monotonic()
                 self._tokens[number] = token, minted["expires_at"].time
         except TryLater as error:  # whatever became of this call, the one that needed it was never made

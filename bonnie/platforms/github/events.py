@@ -6,7 +6,7 @@ from dataclasses import replace
 from bonnie.platforms.base import Heard
 from bonnie.platforms.payload import Payload
 from bonnie.platforms.quotes import is_quoted
-from bonnie.values import present
+from bonnie.values import drop_empty
 
 COMMENT_EVENTS = ("issue_comment", "pull_request_review_comment")
 BODY_CHARACTERS = 16_000  # of an issue's description
@@ -28,7 +28,7 @@ def about(event: Payload, subject: Payload, is_pull_request: bool) -> Heard:
         attributes={"repository": repo},
         kind="pull_request" if is_pull_request else "issue",
         context=[f"{heading}: {subject['title'].text}\n\n{body[:BODY_CHARACTERS]}{cut}".strip(": \n")],
-        fetch=present(target=target, installation_id=installation_id),
+        fetch=drop_empty(target=target, installation_id=installation_id),
         installation_id=installation_id,
     )
 

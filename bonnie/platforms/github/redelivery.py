@@ -15,7 +15,7 @@ FACT = "github_deliveries_settled_until"
 KEPT_SECONDS = 3 * 24 * 3600  # by GitHub
 OVERLAP_SECONDS = 600  # a delivery is listed some time after it is made, and clocks differ
 LOOK_SECONDS = 120
-MOST_TRIES = 10
+MAX_TRIES = 10
 PAGES = 100
 
 
@@ -23,7 +23,7 @@ def redeliver(app: App, journal: Journal, events: Container[str], stop: Stop) ->
     """One look at GitHub's list, and the wait until the next."""
     began = time.time()
     with journal.read() as db:
-        since = max(db.fact(FACT) or 0, began - KEPT_SECONDS)
+        since = max(db.get_meta(FACT) or 0, began - KEPT_SECONDS)
     tries: defaultdict[str, list[Payload]] = defaultdict(list)  # newest first
     with suppress(CannotTell):
         for delivery in map(Payload, app.pages("/app/hook/deliveries", most=PAGES)):
@@ -35,7 +35,7 @@ def redeliver(app: App, journal: Journal, events: Container[str], stop: Stop) ->
     failed = [
         each[-1]
         for each in tries.values()
-        if len(each) < MOST_TRIES
+        if len(each) < MAX_TRIES
         and not any(200 <= one["status_code"].number < 300 for one in each)
         # Without its first try in view, it was given up or mended at an earlier look.
         and not each[-1]["redelivery"]
@@ -46,5 +46,5 @@ def redeliver(app: App, journal: Journal, events: Container[str], stop: Stop) ->
         with suppress(Refused):
             app.post(f"/app/hook/deliveries/{delivery['id'].id}/attempts")
     with journal.transaction() as tx:
-        tx.set_fact(FACT, min([began - OVERLAP_SECONDS, *(each["delivered_at"].time for each in failed)]))
+        tx.set_meta(FACT, min([began - OVERLAP_SECONDS, *(each["delivered_at"].time for each in failed)]))
     stop.sleep(LOOK_SECONDS)

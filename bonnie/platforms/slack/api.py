@@ -26,7 +26,7 @@ from bonnie.platforms.slack import content as slack_content
 from bonnie.platforms.slack.events import TS
 from bonnie.protocols import Fetched, Finding
 from bonnie.stopping import Stop
-from bonnie.values import Destination, Json, Principal, present
+from bonnie.values import Destination, Json, Principal, drop_empty
 
 SCOPES = (
     "app_mentions:read",
@@ -113,13 +113,13 @@ class SlackPlatform(Platform):
     def send(self, part: Part) -> Json:
         channel, thread = _place(part.target)
         message: Json = {"channel": channel, "text": part.text, "unfurl_links": False, "unfurl_media": False}
-        message |= present(
+        message |= drop_empty(
             thread_ts=thread, metadata={"event_type": POST_EVENT, "event_payload": {"id": part.id}}
         )
         if part.buttons:
             elements = [
                 {"type": "button", "text": {"type": "plain_text", "text": label}}
-                | present(action_id=value, value=value, style=_STYLES.get(style))
+                | drop_empty(action_id=value, value=value, style=_STYLES.get(style))
                 for label, value, style in part.buttons
             ]
             message["blocks"] = [_section(part.text), {"type": "actions", "elements": elements}]
@@ -191,7 +191,7 @@ class SlackPlatform(Platform):
     def tell_privately(self, action: Payload, text: str) -> None:
         """Show a notice to the one who pressed a button."""
         url, thread = action["response_url"].text, action["message"]["thread_ts"].text
-        message = present(text=text, thread_ts=thread)
+        message = drop_empty(text=text, thread_ts=thread)
         if self.downloads("hooks.slack.com").is_own(url):
             web.call("POST", url, json=message | {"response_type": "ephemeral", "replace_original": False})
         else:
@@ -239,7 +239,7 @@ class SlackPlatform(Platform):
     def _messages(self, channel: str, thread: str, **filters: str) -> Iterator[Payload]:
         name, cursor = "conversations.replies" if thread else "conversations.history", ""
         for _ in range(PAGES):
-            query = present(channel=channel, ts=thread, limit=200, cursor=cursor, **filters)
+            query = drop_empty(channel=channel, ts=thread, limit=200, cursor=cursor, **filters)
             page = self.method(name, http_verb="GET", params=query)
             yield from page["messages"].items
             if not (cursor := page["response_metadata"]["next_cursor"].text):
@@ -272,7 +272,7 @@ def _receipt(part: Part, channel: str, ts: Payload) -> Json:
     opened = "/new-" in part.target and ts.text and f"{channel}/{ts.text}"
     if re.fullmatch(r"[UW]\w+", part.target) and channel.startswith("D"):
         opened = channel  # a post to a person lands in their direct messages, and is answered there
-    return {"id": ts.text, "channel": channel} | present(order=ts.seconds and [ts.seconds], opened=opened)
+    return {"id": ts.text, "channel": channel} | drop_empty(order=ts.seconds and [ts.seconds], opened=opened)
 
 
 def _fault(name: str, response: Any) -> PlatformError:

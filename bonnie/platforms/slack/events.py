@@ -5,7 +5,7 @@ import re
 from bonnie.platforms.base import Heard, Ignored, Press
 from bonnie.platforms.payload import Payload
 from bonnie.platforms.slack import content as slack_content
-from bonnie.values import present
+from bonnie.values import drop_empty
 
 TS = r"[0-9]{1,12}\.[0-9]{1,9}"
 
@@ -42,7 +42,7 @@ def message(envelope: Payload) -> Heard | Ignored:
         target=target,
         sender=user,
         text=text,
-        attributes=present(team=event["team"].id or envelope["team_id"].id, channel=channel),
+        attributes=drop_empty(team=event["team"].id or envelope["team_id"].id, channel=channel),
         kind="dm" if is_direct else "thread",
         # A mention in a quote or a shared message is someone else's.
         is_addressed=is_direct or bool(own) or (is_mention and not mention.search(text)),
@@ -68,7 +68,7 @@ def press(action: Payload) -> Press | Ignored:
         target=channel,
         sender=user["id"].id,
         sender_name=user["username"].text,
-        attributes=present(team=user["team_id"].id, channel=channel),
+        attributes=drop_empty(team=user["team_id"].id, channel=channel),
     )
 
 
@@ -89,5 +89,5 @@ def cancel_command(form: Payload) -> Heard | None:
         target=f"{channel}/{thread}",
         sender=form["user_id"].id,
         text="/cancel",
-        attributes=present(team=form["team_id"].id, channel=channel),
+        attributes=drop_empty(team=form["team_id"].id, channel=channel),
     )

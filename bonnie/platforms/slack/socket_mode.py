@@ -12,7 +12,7 @@ from bonnie.platforms import web
 from bonnie.platforms.errors import TryLater
 from bonnie.platforms.payload import Payload
 from bonnie.stopping import Stop
-from bonnie.values import Json, present
+from bonnie.values import Json, drop_empty
 
 _silent = logging.Logger("bonnie.websockets")  # it logs frames, and a URL that holds a ticket
 _silent.disabled = True
@@ -53,7 +53,7 @@ def listen(url: str, handle: Callable[[str, Payload], Json | None], stop: Stop) 
                         reply = handle(envelope["type"].text, envelope["payload"])
                     except BonnieError:
                         continue  # Slack sends it again
-                    socket.send(json.dumps(present(envelope_id=envelope_id, payload=reply)))
+                    socket.send(json.dumps(drop_empty(envelope_id=envelope_id, payload=reply)))
     except ConnectionClosedOK:
         pass
     except (WebSocketException, OSError) as error:

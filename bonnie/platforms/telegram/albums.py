@@ -16,12 +16,12 @@ MAX_ITEMS = 200
 
 def join(tx: Transaction, album: str, heard: Heard) -> Heard:
     """The message that addresses the bot gains the earlier files. Later ones count as addressed."""
-    items = [item for item in tx.fact(KEY) or () if item["at"] > tx.now - KEEP_SECONDS]
+    items = [item for item in tx.get_meta(KEY) or () if item["at"] > tx.now - KEEP_SECONDS]
     album = f"{heard.target}:{heard.sender}:{album}"
     if not any(item["id"] == heard.id for item in items):
         item = {"id": heard.id, "album": album, "files": heard.files, "is_addressed": heard.is_addressed}
         items.append(item | {"at": tx.now})
-        tx.set_fact(KEY, items[-MAX_ITEMS:])
+        tx.set_meta(KEY, items[-MAX_ITEMS:])
     earlier = [item for item in items if item["album"] == album]
     earlier = earlier[: [item["id"] for item in earlier].index(heard.id)]
     if any(item["is_addressed"] for item in earlier):

@@ -12,7 +12,7 @@ from bonnie.platforms.errors import Moved, Refused, TryLater
 from bonnie.platforms.payload import Payload
 from bonnie.protocols import Fetched
 from bonnie.stopping import Stop
-from bonnie.values import Destination, Json, Principal, present
+from bonnie.values import Destination, Json, Principal, drop_empty
 
 UPDATES = ["message", "callback_query"]
 
@@ -70,7 +70,7 @@ class TelegramPlatform(Platform):
 
     def send(self, part: Part) -> Json:
         keyboard = [[{"text": button.label, "callback_data": button.value}] for button in part.buttons]
-        message = _place(part.target) | present(reply_markup=keyboard and {"inline_keyboard": keyboard})
+        message = _place(part.target) | drop_empty(reply_markup=keyboard and {"inline_keyboard": keyboard})
         if part.is_first and part.answering:
             reply_to = part.answering[-1]
             if reply_to["chat"] == message["chat_id"]:  # after a migration the number is another message's
@@ -80,7 +80,7 @@ class TelegramPlatform(Platform):
                 }
         sent = self._write("sendMessage", part.text, message)
         number, date = sent["message_id"].number, sent["date"].number
-        return {"id": str(number), "chat": message["chat_id"]} | present(order=date and [date, number])
+        return {"id": str(number), "chat": message["chat_id"]} | drop_empty(order=date and [date, number])
 
     def edit(self, part: Part, receipt: Json) -> None:
         message = {"chat_id": receipt["chat"], "message_id": int(receipt["id"])}
@@ -126,4 +126,4 @@ def _place(target: str) -> Json:
     if topic.startswith("dm"):
         return {"chat_id": int(chat), "direct_messages_topic_id": int(topic[2:])}
     # The General topic is 1, and is addressed by leaving the topic out.
-    return {"chat_id": int(chat)} | present(message_thread_id=topic not in ("", "1") and int(topic))
+    return {"chat_id": int(chat)} | drop_empty(message_thread_id=topic not in ("", "1") and int(topic))

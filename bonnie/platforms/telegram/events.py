@@ -7,7 +7,7 @@ from typing import NamedTuple
 from bonnie.platforms.base import Heard, Ignored, Press
 from bonnie.platforms.payload import Payload
 from bonnie.platforms.telegram import content as telegram_content
-from bonnie.values import present
+from bonnie.values import drop_empty
 
 
 class Bot(NamedTuple):
@@ -73,7 +73,7 @@ def message(update: Payload, bot: Bot) -> Heard | Ignored:
         sender=sender["id"].id,
         sender_name=telegram_content.name(sender),
         text=words.strip(),
-        attributes=present(username=sender["username"].text, chat=chat["id"].id),
+        attributes=drop_empty(username=sender["username"].text, chat=chat["id"].id),
         is_addressed=is_private or is_addressed or is_reply,
         kind="dm" if is_private or person else "thread" if topic else "channel",
         order=[said["date"].number, number] if said["date"].number else (),
@@ -84,7 +84,7 @@ def message(update: Payload, bot: Bot) -> Heard | Ignored:
         files=[*files, *replied.files],
         receipt=None
         if is_private
-        else {"chat": chat["id"].number, "id": number} | present(is_forum=bool(chat["is_forum"])),
+        else {"chat": chat["id"].number, "id": number} | drop_empty(is_forum=bool(chat["is_forum"])),
     )
 
 
@@ -96,5 +96,5 @@ def press(query: Payload) -> Press:
         target=chat,
         sender=sender["id"].id,
         sender_name=telegram_content.name(sender),
-        attributes=present(username=sender["username"].text, chat=chat),
+        attributes=drop_empty(username=sender["username"].text, chat=chat),
     )

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from bonnie.stopping import Bell
+from bonnie.stopping import Wakeup
 from bonnie.values import Json
 
 RECENT_EVENTS = 1024  # for each run
@@ -15,7 +15,7 @@ RECENT_BYTES = 2 * 1024 * 1024  # for all runs
 BACKLOG_BYTES = 4 * 1024 * 1024  # what one reader may leave unread
 
 
-class Live(NamedTuple):
+class LiveEvent(NamedTuple):
     """An event that is not saved. It shares the `seq` that was current when it was sent."""
 
     run_id: str
@@ -27,21 +27,21 @@ class Live(NamedTuple):
     size: int
 
 
-class Subscription(Bell):
+class Subscription(Wakeup):
     def __init__(self, *, live: bool) -> None:
         super().__init__()
         self.wants_live = live
-        self.events: deque[Live] = deque()
-        self.rung_seq = 0
+        self.events: deque[LiveEvent] = deque()
+        self.notified_seq = 0
         self.unread_bytes = 0
         self.dropped = False
 
 
-class Hub:
+class EventBus:
     """A topic is a run's ID, rung with its last `seq`, or a word that a listener has chosen."""
 
     def __init__(self) -> None:
-        self.relay: Callable[[tuple[str, str] | Live], None] | None = None  # to other processes
+        self.relay: Callable[[tuple[str, str] | LiveEvent], None] | None = None  # to other processes
         self._listeners: defaultdict[str, list[Callable[[str], None]]] = defaultdict(list)
         self.reset()
 
@@ -50,7 +50,7 @@ class Hub:
         self._listeners.clear()
         self._lock = threading.Lock()
         self._subscriptions: dict[str, list[Subscription]] = {}
-        self._recent: OrderedDict[str, deque[Live]] = OrderedDict()
+        self._recent: OrderedDict[str, deque[LiveEvent]] = OrderedDict()
         self._recent_bytes = 0
 
     def listen(self, topic: str, listener: Callable[[str], None]) -> Callable[[], None]:
@@ -79,7 +79,7 @@ class Hub:
                 if not self._subscriptions[run_id]:
                     del self._subscriptions[run_id]
 
-    def ring(self, topic: str, value: str, *, relay: bool = True) -> None:
+    def notify(self, topic: str, value: str, *, relay: bool = True) -> None:
         if relay and (send := self.relay):
             send((topic, value))
         for listener in self._listeners.get(topic, ()):
@@ -89,22 +89,22 @@ class Hub:
                 for subscription in self._subscriptions.get(topic, ()):
                     # A caller that waits for an outcome is woken only by an input's end.
                     if subscription.wants_live or value == "0":
-                        subscription.rung_seq = max(subscription.rung_seq, int(value or 0))
-                        subscription.ring()
+                        subscription.notified_seq = max(subscription.notified_seq, int(value or 0))
+                        subscription.notify()
 
     def wake_all(self) -> None:
         with self._lock:
             for subscriptions in self._subscriptions.values():
                 for subscription in subscriptions:
-                    subscription.ring()
+                    subscription.notify()
 
     def emit(self, run_id: str, turn_id: str, seq: int, event_type: str, data: Json) -> None:
         size = 500
         for value in data.values():
             size += len(value) if isinstance(value, str) else 0
-        self.publish(Live(run_id, turn_id, seq, event_type, time.time(), data, size))
+        self.publish(LiveEvent(run_id, turn_id, seq, event_type, time.time(), data, size))
 
-    def publish(self, event: Live, *, relay: bool = True) -> None:
+    def publish(self, event: LiveEvent, *, relay: bool = True) -> None:
         if relay and (send := self.relay):
             send(event)
         with self._lock:
@@ -114,15 +114,15 @@ class Hub:
                     subscription.events.append(event)
                     subscription.unread_bytes += event.size
                     subscription.dropped = subscription.unread_bytes > BACKLOG_BYTES
-                    subscription.ring()
+                    subscription.notify()
 
-    def take(self, subscription: Subscription) -> tuple[deque[Live], int]:
+    def take(self, subscription: Subscription) -> tuple[deque[LiveEvent], int]:
         """The reader's unread events, and the last position that it may read up to without passing any."""
         with self._lock:
             events, subscription.events, subscription.unread_bytes = subscription.events, deque(), 0
-            return events, max(subscription.rung_seq, events[-1].seq if events else 0)
+            return events, max(subscription.notified_seq, events[-1].seq if events else 0)
 
-    def _remember(self, event: Live) -> None:
+    def _remember(self, event: LiveEvent) -> None:
         if (recent := self._recent.get(event.run_id)) is None:
             recent = self._recent[event.run_id] = deque()
         self._recent.move_to_end(event.run_id)

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from bonnie.runner.events.bus import Hub, Live
+from bonnie.runner.events.bus import EventBus, LiveEvent
 from bonnie.threads import spawn
 
 log = logging.getLogger("bonnie")
@@ -33,11 +33,11 @@ def _at_path(folder: Path, use: Callable[[str], None]) -> None:
         os.close(descriptor)
 
 
-def _line(item: tuple[str, str] | Live) -> bytes:
+def _line(item: tuple[str, str] | LiveEvent) -> bytes:
     return json.dumps(item, default=str).encode() + b"\n"
 
 
-def ring_once(folder: Path, item: tuple[str, str] | Live) -> None:
+def notify_once(folder: Path, item: tuple[str, str] | LiveEvent) -> None:
     """For a process that keeps no connection, such as a script."""
     with suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(0.2)
@@ -45,7 +45,7 @@ def ring_once(folder: Path, item: tuple[str, str] | Live) -> None:
         connection.sendall(_line(item))
 
 
-def owner_answers(folder: Path) -> bool:
+def leader_answers(folder: Path) -> bool:
     with suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(1)
         _at_path(folder, connection.connect)
@@ -56,8 +56,8 @@ def owner_answers(folder: Path) -> bool:
 class Relay:
     """The owner's end listens and passes every line on; the others each hold one connection to it."""
 
-    def __init__(self, folder: Path, hub: Hub, *, listening: bool) -> None:
-        self._hub = hub
+    def __init__(self, folder: Path, bus: EventBus, *, listening: bool) -> None:
+        self._bus = bus
         self._lock = threading.Lock()
         self._unsent: dict[socket.socket, bytearray] = {}
         self._listener: socket.socket | None = None
@@ -88,7 +88,7 @@ class Relay:
     def is_connected(self) -> bool:
         return self._listener is not None or bool(self._unsent)
 
-    def send(self, item: tuple[str, str] | Live) -> None:
+    def send(self, item: tuple[str, str] | LiveEvent) -> None:
         if self._unsent:
             self._broadcast(_line(item), None)
 
@@ -163,8 +163,8 @@ class Relay:
             try:
                 item = json.loads(line)
                 if len(item) == 2:
-                    self._hub.ring(item[0], item[1], relay=False)
+                    self._bus.notify(item[0], item[1], relay=False)
                 else:
-                    self._hub.publish(Live(*item), relay=False)
+                    self._bus.publish(LiveEvent(*item), relay=False)
             except Exception as error:  # from another version, during an upgrade
                 log.debug("A relayed line was dropped: %s", type(error).__name__)

@@ -8,9 +8,9 @@ from datetime import UTC, datetime
 from bonnie import wire
 from bonnie.errors import JournalUnavailable
 from bonnie.journal import Journal
-from bonnie.runner.events.bus import Hub, Live
+from bonnie.runner.events.bus import EventBus, LiveEvent
 from bonnie.runner.state.questions import as_suspend
-from bonnie.store.transaction import Reader, Record
+from bonnie.store.transaction import ReadTransaction, Record
 from bonnie.values import Event
 
 PAGE = 500  # records read at a time, so that a long replay holds little memory
@@ -19,18 +19,18 @@ PACE_SECONDS = 0.025  # lets deltas gather, so that many go out in one write
 
 
 def follow(
-    journal: Journal, hub: Hub, run_id: str, cursor: int, ended: Callable[[], bool]
+    journal: Journal, bus: EventBus, run_id: str, cursor: int, ended: Callable[[], bool]
 ) -> Iterator[list[Event]]:
     """Batches of the events past the cursor, and an empty batch at least every second.
 
     Ends when `ended()` says so, when the reader falls too far behind, or when the journal fails.
     """
     position = cursor
-    with hub.subscribe(run_id, live=True) as subscription:
+    with bus.subscribe(run_id, live=True) as subscription:
         catching_up, polled_at = True, time.monotonic()
         while not subscription.dropped:
             last_round = ended()
-            live, until = hub.take(subscription)
+            live, until = bus.take(subscription)
             fresh = [_live_event(each) for each in live if each.seq > cursor and each.seq >= position]
             while catching_up or last_round or position < until:
                 try:
@@ -59,12 +59,12 @@ def follow(
                 polled_at = time.monotonic()
 
 
-def _live_event(live: Live) -> Event:
+def _live_event(live: LiveEvent) -> Event:
     at = datetime.fromtimestamp(live.time, UTC)
     return Event(live.run_id, live.seq, live.type, at, live.turn_id, data=live.data)
 
 
-def saved_event(db: Reader, run_id: str, record: Record) -> Event | None:
+def saved_event(db: ReadTransaction, run_id: str, record: Record) -> Event | None:
     at = datetime.fromtimestamp(record.time, UTC)
     seq, turn_id, data = record.seq, record.turn_id, record.data
     match record.type:

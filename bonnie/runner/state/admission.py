@@ -105,7 +105,7 @@ def _message(tx: Transaction, run: RunRow | None, given: Input, limits: Limits) 
     # A schema is for one reply, and a stopping turn has none: neither can be steered.
     steers = policy == "steer" and run.in_turn and not run.cancelling and given.output_schema is None
     row = inbox.prepare(tx, run, given, "message", "steer" if steers else "queue")
-    lifecycle.offer(tx, run, row)
+    lifecycle.start_or_queue(tx, run, row)
     if steers and run.job == "children":
         run.make_ready(tx)
     outcome = "started" if row.state == "running" else "steered" if steers else "queued"
@@ -167,7 +167,7 @@ def _control(tx: Transaction, run: RunRow | None, given: Input) -> Admitted:
         notice = "Cancellation is requested." if run.in_turn or run.question else "Nothing is running."
     else:
         row = inbox.prepare(tx, run, given, given.kind, "queue")
-        lifecycle.offer(tx, run, row)
+        lifecycle.start_or_queue(tx, run, row)
         return Admitted("control", run.id, row.id)
     run_id = run.id if run else ""
     if given.reply_to is not None:

@@ -12,8 +12,8 @@ from bonnie.runner.state.admission import CONTROLS, Admitted, admit
 from bonnie.runner.state.questions import APPROVING_WORDS, NOBODY
 from bonnie.store import inbox, outbox, rejections, runs
 from bonnie.store.outbox import Post
-from bonnie.store.transaction import Reader, Transaction
-from bonnie.values import Answer, Destination, Input, Limits, Principal, present
+from bonnie.store.transaction import ReadTransaction, Transaction
+from bonnie.values import Answer, Destination, Input, Limits, Principal, drop_empty
 
 NO_TEXT = "(no text)"
 STALE = "That question is no longer open."
@@ -34,7 +34,7 @@ class Arrival:
 
 
 @dataclass(frozen=True)
-class Door:
+class ChatAdmission:
     """One channel's way in."""
 
     channel: str
@@ -42,7 +42,7 @@ class Door:
     limits: Limits
     replies: bool  # False on a channel that only receives
 
-    def arrival(self, db: Reader, heard: Heard) -> Arrival:
+    def arrival(self, db: ReadTransaction, heard: Heard) -> Arrival:
         run = runs.at(db, f"{self.channel}/{outbox.current_target(db, self.channel, heard.target)}")
         question_id = run.question["id"] if run and run.question else ""
         posts = outbox.asking(db, run.id, question_id) if run and question_id else []
@@ -55,18 +55,18 @@ class Door:
             frozenset([*(post.run_id for post in posts), *([run.id] if run and question_id else [])]),
         )
 
-    def pressed_run(self, db: Reader, press: Press) -> str:
+    def pressed_run(self, db: ReadTransaction, press: Press) -> str:
         """The ID of the run whose question the button belongs to, if it is known."""
         post = outbox.question_post(db, press.value.partition("|")[0])
         return post.run_id if post else ""
 
-    def is_expected(self, db: Reader, heard: Heard, patient: bool) -> bool:
+    def is_expected(self, db: ReadTransaction, heard: Heard, wait_for_receipt: bool) -> bool:
         """Whether a message that does not address the bot is for it all the same."""
         is_bound = runs.at(db, f"{self.channel}/{heard.target}") is not None
-        return is_bound or bool(self._asked_from_elsewhere(db, heard, patient))
+        return is_bound or bool(self._asked_from_elsewhere(db, heard, wait_for_receipt))
 
     def hear(
-        self, tx: Transaction, heard: Heard, sender: Principal, arrival: Arrival, patient: bool
+        self, tx: Transaction, heard: Heard, sender: Principal, arrival: Arrival, wait_for_receipt: bool
     ) -> Admitted:
         """The outcome is one of `admit`'s, or `refused`. If `patient`, may raise `QuestionInFlight`."""
         given = self._input(tx, heard, sender)
@@ -78,8 +78,8 @@ class Door:
         if given.kind != "chat":
             return admit(tx, given, self.limits)
         question = run and run.question
-        if found := self._asked_from_elsewhere(tx, heard, patient, only_named=bool(question)):
-            return self._answer_elsewhere(tx, given, heard, found, arrival, patient)
+        if found := self._asked_from_elsewhere(tx, heard, wait_for_receipt, only_named=bool(question)):
+            return self._answer_elsewhere(tx, given, heard, found, arrival, wait_for_receipt)
         given = replace(given, question_id=arrival.question_id)
         if run and question and (to := given.reply_to):
             post = outbox.asked_in(tx, run.id, question["id"], to)
@@ -89,7 +89,7 @@ class Door:
             says_something = (
                 (heard.text.strip() or heard.files) if is_open else typed_answers.own_words(heard)
             )
-            is_answer = says_something and post and _was_shown(post, heard, arrival, patient)
+            is_answer = says_something and post and _was_shown(post, heard, arrival, wait_for_receipt)
             if is_answer and post and typed_answers.is_verdict(heard):
                 if doubt := typed_answers.doubt(tx, heard, post):
                     return self._not_counted(tx, given, heard, doubt)
@@ -145,7 +145,7 @@ class Door:
             )
         return Admitted("control")
 
-    def _input(self, db: Reader, heard: Heard, sender: Principal) -> Input:
+    def _input(self, db: ReadTransaction, heard: Heard, sender: Principal) -> Input:
         target = outbox.current_target(db, self.channel, heard.target)
         text = scrub(heard.text).strip()  # here, since the title may cut a secret in two
         name = " ".join(heard.sender_name.replace('"', "'").split())[:80]
@@ -161,7 +161,7 @@ class Door:
             context=heard.context,
             title=text.partition("\n")[0][:TITLE_BYTES].encode()[:TITLE_BYTES].decode(errors="ignore"),
             conversation_kind=heard.kind,
-            fetch=heard.fetch | present(files=list(heard.files)) or None,
+            fetch=heard.fetch | drop_empty(files=list(heard.files)) or None,
             reply_to=Destination(
                 self.channel, heard.reply_target or target, installation_id=heard.installation_id
             )
@@ -176,7 +176,7 @@ class Door:
         return given
 
     def _asked_from_elsewhere(
-        self, db: Reader, heard: Heard, patient: bool, *, only_named: bool = False
+        self, db: ReadTransaction, heard: Heard, wait_for_receipt: bool, *, only_named: bool = False
     ) -> list[tuple[Post, Answer]]:
         """The questions of other conversations that this text could answer.
 
@@ -201,7 +201,7 @@ class Door:
             posts = []
         elif heard.replying_to:
             # It replies to some other post, or to one whose receipt is not saved yet.
-            if any(map(_is_in_flight, (*here, *above))) and patient:
+            if any(map(_is_in_flight, (*here, *above))) and wait_for_receipt:
                 raise QuestionInFlight
             posts = here if heard.parent else []
         else:
@@ -218,9 +218,9 @@ class Door:
         heard: Heard,
         found: list[tuple[Post, Answer]],
         arrival: Arrival,
-        patient: bool,
+        wait_for_receipt: bool,
     ) -> Admitted:
-        shown = [each for each in found if _was_shown(each[0], heard, arrival, patient)]
+        shown = [each for each in found if _was_shown(each[0], heard, arrival, wait_for_receipt)]
         if not shown:
             refused = self.refuse(tx, given, "That was sent before the question was shown here.")
             inbox.remember(tx, given.key, "", "")
@@ -266,7 +266,9 @@ class Door:
             return self.refuse(tx, given, str(error))
 
 
-def _asked_in_any_thread(db: Reader, run_id: str, question_id: str, where: Destination) -> Post | None:
+def _asked_in_any_thread(
+    db: ReadTransaction, run_id: str, question_id: str, where: Destination
+) -> Post | None:
     for post in outbox.asking(db, run_id, question_id):
         to = post.destination
         if to.channel == where.channel and to.target.partition("/")[0] == where.target.partition("/")[0]:
@@ -278,12 +280,12 @@ def _is_in_flight(post: Post) -> bool:
     return post.state == "pending" and bool(post.unsure) and len(post.receipts) == len(post.parts or ()) - 1
 
 
-def _was_shown(post: Post, heard: Heard, arrival: Arrival, patient: bool) -> bool:
+def _was_shown(post: Post, heard: Heard, arrival: Arrival, wait_for_receipt: bool) -> bool:
     """Whether the question was there before the message was written.
 
     The platform's own order decides where it has one: a webhook may come late, and so may a receipt.
     """
-    if patient and _is_in_flight(post):
+    if wait_for_receipt and _is_in_flight(post):
         raise QuestionInFlight
     if post.state != "sent":
         return False

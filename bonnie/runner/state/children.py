@@ -7,7 +7,7 @@ from bonnie.redaction import scrub
 from bonnie.runner.state import lifecycle
 from bonnie.store import inbox, runs
 from bonnie.store.runs import RunRow
-from bonnie.store.transaction import Reader, Transaction
+from bonnie.store.transaction import ReadTransaction, Transaction
 from bonnie.values import Child, Input, Json, Usage
 
 # Cancels and wake-ups walk the tree inside one transaction, on Python's stack.
@@ -51,7 +51,7 @@ def start(
     )
     row = inbox.prepare(tx, child, given, "message", "queue", f"{child_id}-input")
     row.body |= {"text": scrub(given.text), "submission": True, **(inherited or {})}
-    lifecycle.offer(tx, child, row)
+    lifecycle.start_or_queue(tx, child, row)
     return child
 
 
@@ -59,11 +59,11 @@ def describe(child: RunRow) -> Child:
     return Child(child.id, child.parent_id or "", child.child_key, bool(child.background))
 
 
-def depth(db: Reader, run: RunRow) -> int:
+def depth(db: ReadTransaction, run: RunRow) -> int:
     return len(ancestors(db, run))
 
 
-def ancestors(db: Reader, run: RunRow) -> list[str]:
+def ancestors(db: ReadTransaction, run: RunRow) -> list[str]:
     found = []
     while run.parent_id and (parent := runs.find(db, run.parent_id)):
         found.append(parent.id)

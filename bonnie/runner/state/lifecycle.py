@@ -8,7 +8,7 @@ from bonnie.store import inbox, outbox, runs
 from bonnie.store.inbox import InputRow
 from bonnie.store.runs import RunRow
 from bonnie.store.transaction import Transaction
-from bonnie.values import Cancellation, Json, Principal, new_id, present
+from bonnie.values import Cancellation, Json, Principal, drop_empty, new_id
 
 CANCEL_TOPIC = "cancel"  # rung with "<run ID> <turn ID>"
 ENDED_TOPIC = "ended"  # rung with the ID of a run whose turn has ended or parked
@@ -16,22 +16,22 @@ ENDED_TOPIC = "ended"  # rung with the ID of a run whose turn has ended or parke
 _INPUT_STATES = {"completed": "done", "waiting": "done", "failed": "failed", "cancelled": "aborted"}
 
 
-def offer(tx: Transaction, run: RunRow, row: InputRow) -> None:
+def start_or_queue(tx: Transaction, run: RunRow, row: InputRow) -> None:
     """Save a new input: as work begun if the run is free, else in its queue."""
     if run.job is None and run.state != "waiting":
-        _take_up(tx, run, row)
+        start_input(tx, run, row)
     else:
         inbox.set_state(tx, row, "queued")
         if run.state == "waiting" and row.kind == "clear":
             _withdraw(tx, run)
 
 
-def _take_up(tx: Transaction, run: RunRow, row: InputRow) -> None:
+def start_input(tx: Transaction, run: RunRow, row: InputRow) -> None:
     if row.kind == "clear":
         run.record(tx, "clear", {})
         run.response, run.output = "", None
         inbox.set_state(tx, row, "done", {"state": run.state})
-        replies.tell(tx, row, replies.CLEARED)
+        replies.queue_notice(tx, row, replies.CLEARED)
     elif row.kind == "compact":
         inbox.set_state(tx, row, "running")
         run.make_ready(tx, "compact")
@@ -42,14 +42,14 @@ def _take_up(tx: Transaction, run: RunRow, row: InputRow) -> None:
         run.from_broker = row.body.get("from_broker", False)
         inherited = ("principal", "task_id", "output_schema", "requesters")
         origin = {key: row.body[key] for key in inherited if key in row.body}
-        begin_turn(tx, run, origin | present(channel=row.channel != run.channel and row.channel))
+        begin_turn(tx, run, origin | drop_empty(channel=row.channel != run.channel and row.channel))
         add_message(tx, run, row, row.body.get("text", ""))
 
 
-def advance(tx: Transaction, run: RunRow) -> None:
+def start_next_queued(tx: Transaction, run: RunRow) -> None:
     """Take up queued input, if the run is free."""
     while run.job is None and run.state != "waiting" and (row := inbox.next_queued(tx, run.id)):
-        _take_up(tx, run, row)
+        start_input(tx, run, row)
 
 
 def begin_turn(tx: Transaction, run: RunRow, cause: Json) -> None:
@@ -68,7 +68,7 @@ def add_message(tx: Transaction, run: RunRow, row: InputRow, text: str, **extra:
     if "fetch" in carried:
         carried["channel"] = row.channel
     run.record(tx, "message", {"text": text, **carried, **extra})
-    replies.expect(run, row)
+    replies.add_reply_target(run, row)
     inbox.set_state(tx, row, "running")
 
 
@@ -87,7 +87,7 @@ def complete(tx: Transaction, run: RunRow, reply_seq: int, text: str, output: An
     run.record(tx, "response", {"reply": reply_seq})
     run.output = output
     replies.send(tx, run, "reply", text)
-    _close(tx, run, "completed", present(response=text) | ({} if output is None else {"output": output}))
+    _close(tx, run, "completed", drop_empty(response=text) | ({} if output is None else {"output": output}))
 
 
 def park(tx: Transaction, run: RunRow, question: Json, preamble: str = "") -> None:
@@ -95,7 +95,7 @@ def park(tx: Transaction, run: RunRow, question: Json, preamble: str = "") -> No
     run.expires_at = None if "child" in question else question.get("expires_at")
     run.record(tx, "suspend", question)
     replies.ask(tx, run, question, preamble)
-    _close(tx, run, "waiting", present(question=question, response=preamble))
+    _close(tx, run, "waiting", drop_empty(question=question, response=preamble))
     if inbox.queued_clears(tx, run.id):
         _withdraw(tx, run)
 
@@ -109,27 +109,27 @@ def fail(tx: Transaction, run: RunRow, error: str) -> None:
 
 def close_cancelled(tx: Transaction, run: RunRow) -> None:
     _answer_open_calls(tx, run, "the turn was cancelled")
-    replies.settle(tx, run, "withdrawn")
+    replies.queue_verdict(tx, run, "withdrawn")
     replies.send(tx, run, "notice", replies.CANCELLED)
     run.question = run.expires_at = None
     _close(tx, run, "cancelled", {})
 
 
 def _close(tx: Transaction, run: RunRow, state: str, outcome: Json) -> None:
-    run.set_state(tx, state, **present(error=outcome.get("error")))
+    run.set_state(tx, state, **drop_empty(error=outcome.get("error")))
     run.job, run.ready_at, run.cancelling, run.attempts, run.from_broker = None, None, False, 0, False
-    run.last_ending = outcome = outcome | present(state=state, turn_id=run.turn_id, usage=run.usage)
-    tx.ring(run.id, "0")
+    run.last_ending = outcome = outcome | drop_empty(state=state, turn_id=run.turn_id, usage=run.usage)
+    tx.notify(run.id, "0")
     for row in inbox.running(tx, run.id):
         inbox.set_state(tx, row, _INPUT_STATES[state], outcome)
-    tx.ring(ENDED_TOPIC, run.id)
+    tx.notify(ENDED_TOPIC, run.id)
     if state != "waiting":
         for child in runs.children(tx, run):
             if child.awaited:
                 child.awaited = False
                 if state != "completed":
                     cancel(tx, child)
-    advance(tx, run)
+    start_next_queued(tx, run)
     _wake_parent(tx, run)
 
 
@@ -140,11 +140,13 @@ def end_compaction(tx: Transaction, run: RunRow, error: str = "") -> None:
             tx,
             row,
             "failed" if error else "done",
-            present(state="failed" if error else run.state, error=error),
+            drop_empty(state="failed" if error else run.state, error=error),
         )
-        replies.tell(tx, row, "The conversation could not be compacted." if error else replies.COMPACTED)
+        replies.queue_notice(
+            tx, row, "The conversation could not be compacted." if error else replies.COMPACTED
+        )
     run.job, run.ready_at, run.attempts = None, None, 0
-    advance(tx, run)
+    start_next_queued(tx, run)
     _wake_parent(tx, run)
 
 
@@ -166,7 +168,7 @@ def resume(
     _leave_question(tx, run, decision, by)
     if row is not None:
         run.from_broker = row.body.get("from_broker", False)
-        replies.expect(run, row, only_known=True)
+        replies.add_reply_target(run, row, only_known=True)
         inbox.set_state(tx, row, "running")
     if child_id:
         resume(tx, runs.get(tx, child_id), decision, by, None)
@@ -174,8 +176,8 @@ def resume(
 
 
 def _leave_question(tx: Transaction, run: RunRow, decision: Decision, by: Principal | None) -> None:
-    replies.settle(tx, run, decision.verdict, by)
-    run.record(tx, "resume", present(verdict=decision.verdict, text=decision.text, by=by and by.to_json()))
+    replies.queue_verdict(tx, run, decision.verdict, by)
+    run.record(tx, "resume", drop_empty(verdict=decision.verdict, text=decision.text, by=by and by.to_json()))
     begin_turn(tx, run, {"cause": "answer"})
 
 
@@ -205,7 +207,7 @@ def cancel(tx: Transaction, run: RunRow, turn_id: str = "") -> Cancellation:
         # Its thread closes it, so that a tool that is running now still gets its result saved.
         run.record(tx, "cancel", {})
         run.cancelling = True
-        tx.ring(CANCEL_TOPIC, f"{run.id} {run.turn_id}")
+        tx.notify(CANCEL_TOPIC, f"{run.id} {run.turn_id}")
     return requested
 
 
@@ -216,8 +218,8 @@ def _withdraw(tx: Transaction, run: RunRow) -> None:
 
 def abort(tx: Transaction, row: InputRow, reason: str) -> None:
     inbox.set_state(tx, row, "aborted", {"state": "cancelled", "error": reason})
-    replies.tell(tx, row, reason)
-    tx.ring(ENDED_TOPIC, row.run_id)
+    replies.queue_notice(tx, row, reason)
+    tx.notify(ENDED_TOPIC, row.run_id)
 
 
 def abort_queued(tx: Transaction, run: RunRow, reason: str) -> None:
@@ -226,7 +228,7 @@ def abort_queued(tx: Transaction, run: RunRow, reason: str) -> None:
             abort(tx, row, reason)
     if run.job == "compact":
         run.job = run.ready_at = None
-        tx.ring(CANCEL_TOPIC, f"{run.id} {run.turn_id}")
+        tx.notify(CANCEL_TOPIC, f"{run.id} {run.turn_id}")
         _wake_parent(tx, run)
 
 
@@ -236,11 +238,11 @@ def retire(tx: Transaction, run: RunRow, reason: str = "") -> None:
         return
     abort_queued(tx, run, replies.RESET)
     if run.in_turn or run.state == "waiting":
-        tx.ring(CANCEL_TOPIC, f"{run.id} {run.turn_id}")
+        tx.notify(CANCEL_TOPIC, f"{run.id} {run.turn_id}")
         _withdraw(tx, run)
-    run.set_state(tx, "retired", **present(reason=reason))
+    run.set_state(tx, "retired", **drop_empty(reason=reason))
     runs.unbind(tx, run.id)
-    tx.ring(ENDED_TOPIC, run.id)
+    tx.notify(ENDED_TOPIC, run.id)
     _wake_parent(tx, run)
 
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from pydantic_core import to_jsonable_python
 
 from bonnie.tools.tool import Approval
-from bonnie.values import Answer, Json, Principal, Suspend, present
+from bonnie.values import Answer, Json, Principal, Suspend, drop_empty
 
 APPROVAL_OPTIONS = ["approve", "reject"]
 APPROVING_WORDS = ("approve", "approved", "yes", "y")
@@ -29,12 +29,12 @@ class Decision(NamedTuple):
     text: str
 
 
-def guard(approval: Approval | None, requesters: Iterable[str]) -> Json:
+def approver_rule(approval: Approval | None, requesters: Iterable[str]) -> Json:
     """The part of a question that says who may settle it."""
     if approval is None:
         return {}
     named = {} if approval.admits_anyone else {"approvers": list(approval.approvers)}
-    return named | present(
+    return named | drop_empty(
         barred=[] if approval.allow_self else sorted({*requesters, "anonymous"}),
         notify=approval.notify and approval.notify.to_json(),
     )

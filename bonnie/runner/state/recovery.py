@@ -5,18 +5,18 @@ import time
 from bonnie.runner.state import lifecycle
 from bonnie.store import runs
 from bonnie.store.runs import RunRow
-from bonnie.store.transaction import Reader, Transaction
+from bonnie.store.transaction import ReadTransaction, Transaction
 from bonnie.values import new_id
 
-MOST_ATTEMPTS = 3
+MAX_ATTEMPTS = 3
 _OWNED = "owned"  # a fact that stays true if its owner dies
 
 
 def take_over(tx: Transaction, pool_size: int) -> None:
     """Mark the turns that the last owner may have died of, and hold those that a broker redelivers."""
     ready = "job IS NOT NULL AND job IN ('turn', 'compact')"
-    died_alone = runs.select(tx, f"{ready} AND attempts >= ?", (MOST_ATTEMPTS,))
-    if (width := tx.fact(_OWNED)) and not died_alone:
+    died_alone = runs.select(tx, f"{ready} AND attempts >= ?", (MAX_ATTEMPTS,))
+    if (width := tx.get_meta(_OWNED)) and not died_alone:
         # Apart from earlier suspects, turns start oldest first: only a poolful can have been running.
         for run in runs.select(tx, f"{ready} AND attempts = 0 ORDER BY ready_at LIMIT ?", (width,)):
             if run.state != "interrupted":
@@ -24,11 +24,11 @@ def take_over(tx: Transaction, pool_size: int) -> None:
     for run in runs.select(tx, "job IS NOT NULL AND from_broker"):
         for each in with_awaited(tx, run):
             hold(tx, each)
-    tx.set_fact(_OWNED, pool_size)
+    tx.set_meta(_OWNED, pool_size)
 
 
 def hand_over(tx: Transaction) -> None:
-    tx.set_fact(_OWNED, 0)
+    tx.set_meta(_OWNED, 0)
 
 
 def hold(tx: Transaction, run: RunRow) -> None:
@@ -40,7 +40,7 @@ def hold(tx: Transaction, run: RunRow) -> None:
         run.job, run.ready_at = "broker", tx.now
 
 
-def with_awaited(db: Reader, run: RunRow) -> list[RunRow]:
+def with_awaited(db: ReadTransaction, run: RunRow) -> list[RunRow]:
     """The run, and then the children below it that are part of its turn."""
     below = (each for child in runs.children(db, run) if child.awaited for each in with_awaited(db, child))
     return [run, *below]
@@ -53,7 +53,7 @@ def release(tx: Transaction, run: RunRow) -> None:
             each.make_ready(tx)
 
 
-def unreleased(db: Reader, seconds: float) -> list[RunRow]:
+def unreleased(db: ReadTransaction, seconds: float) -> list[RunRow]:
     return runs.select(db, "job IS NOT NULL AND job = 'broker' AND ready_at <= ?", (time.time() - seconds,))
 
 
@@ -67,8 +67,8 @@ def fail_unreleased(tx: Transaction, seconds: float) -> None:
 
 def begin_attempt(tx: Transaction, run: RunRow) -> str:
     """Count and begin the resumed turn, or say why it must fail."""
-    if run.attempts >= MOST_ATTEMPTS:
-        return f"The server died {MOST_ATTEMPTS} times while running this turn, so it is not tried again."
+    if run.attempts >= MAX_ATTEMPTS:
+        return f"The server died {MAX_ATTEMPTS} times while running this turn, so it is not tried again."
     if run.attempts:
         run.attempts += 1
     if run.job == "turn":
@@ -84,4 +84,4 @@ def interrupt(tx: Transaction, run: RunRow, *, counted: bool) -> None:
         run.attempts -= 1
     if run.state == "running":
         run.set_state(tx, "interrupted")
-    tx.ring(run.id, "0")
+    tx.notify(run.id, "0")

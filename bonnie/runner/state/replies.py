@@ -4,8 +4,8 @@ from bonnie.store import inbox, outbox
 from bonnie.store.inbox import InputRow
 from bonnie.store.outbox import Post, PostKind
 from bonnie.store.runs import RunRow
-from bonnie.store.transaction import Reader, Record, Transaction
-from bonnie.values import Destination, Json, Principal, present
+from bonnie.store.transaction import ReadTransaction, Record, Transaction
+from bonnie.values import Destination, Json, Principal, drop_empty
 
 TASK_CHANNEL = "nats"
 
@@ -15,7 +15,7 @@ COMPACTED = "Compacted. The older messages are now a summary."
 RESET = "The conversation was reset before your message was handled. Please send it again."
 
 
-def expect(run: RunRow, row: InputRow, *, only_known: bool = False) -> None:
+def add_reply_target(run: RunRow, row: InputRow, *, only_known: bool = False) -> None:
     """Note that the turn's reply is owed where this input came from.
 
     An answer adds no place of its own: one given in an approvers' channel must not draw the reply there.
@@ -26,11 +26,11 @@ def expect(run: RunRow, row: InputRow, *, only_known: bool = False) -> None:
     places = list(run.reply_to or ())
     for at, known in enumerate(places):
         if _same(known, place) or f"{place['channel']}/{place['target']}" == run.address:
-            places[at] = known | place | present(answering=[*known.get("answering", ()), *receipts])
+            places[at] = known | place | drop_empty(answering=[*known.get("answering", ()), *receipts])
             break
     else:
         if not only_known:
-            places.append(place | present(answering=receipts))
+            places.append(place | drop_empty(answering=receipts))
     run.reply_to = places or None
 
 
@@ -53,14 +53,14 @@ def send(tx: Transaction, run: RunRow, kind: PostKind, text: str, question: Json
     run.reply_to = [destination(place).to_json() for place in run.reply_to]
 
 
-def _since_message(db: Reader, run_id: str) -> list[Record]:
+def _since_message(db: ReadTransaction, run_id: str) -> list[Record]:
     """The records from the turn that a message began, through the turns of the answers since."""
     records = db.records(run_id)
     beginnings = (at for at, each in enumerate(records) if each.type == "turn" and "cause" not in each.data)
     return records[max(beginnings, default=0) :]
 
 
-def _actions(db: Reader, records: list[Record]) -> str:
+def _actions(db: ReadTransaction, records: list[Record]) -> str:
     """`done` if a tool ran well here or in a subagent, `begun` if one only started, else nothing."""
     succeeded = {each.data["call"] for each in records if each.type == "result" and "error" not in each.data}
     found = set()
@@ -72,7 +72,7 @@ def _actions(db: Reader, records: list[Record]) -> str:
     return next((each for each in ("done", "begun") if each in found), "")
 
 
-def _unattended_task(db: Reader, run: RunRow) -> str:
+def _unattended_task(db: ReadTransaction, run: RunRow) -> str:
     """The ID of the NATS task that this turn carries on, unless a NATS message waits for its outcome."""
     if run.channel != TASK_CHANNEL or run.parent_id:
         return ""
@@ -81,7 +81,7 @@ def _unattended_task(db: Reader, run: RunRow) -> str:
     return str(_since_message(db, run.id)[0].data.get("task_id", ""))
 
 
-def _home(db: Reader, run: RunRow) -> Json | None:
+def _home(db: ReadTransaction, run: RunRow) -> Json | None:
     """The chat conversation that the run serves, as its newest post there was addressed."""
     if not run.address or run.channel in ("http", TASK_CHANNEL):
         return None
@@ -103,18 +103,18 @@ def ask(tx: Transaction, run: RunRow, question: Json, preamble: str) -> None:
         _queue(tx, run, destination(notify), "question", "", question | origin, [])
 
 
-def settle(tx: Transaction, run: RunRow, verdict: str, by: Principal | None = None) -> None:
+def queue_verdict(tx: Transaction, run: RunRow, verdict: str, by: Principal | None = None) -> None:
     """Have each post of the open question show how it ended."""
     if not run.question or not (run.reply_to or "notify" in run.question):
         return
     for post in outbox.asking(tx, run.id, run.question["id"]):
         if post.destination.channel == TASK_CHANNEL:
             continue  # a published result cannot be changed
-        ending = present(verdict=verdict, by=by and by.to_json(), post_id=post.id)
+        ending = drop_empty(verdict=verdict, by=by and by.to_json(), post_id=post.id)
         _queue(tx, run, post.destination, "settled", "", (post.question or {}) | ending, [])
 
 
-def tell(tx: Transaction, row: InputRow, text: str) -> None:
+def queue_notice(tx: Transaction, row: InputRow, text: str) -> None:
     """A notice for the sender of one input."""
     if place := row.body.get("reply_to"):
         receipts = [row.body["receipt"]] if "receipt" in row.body else []

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from bonnie.runner.state import questions
 from bonnie.store import attachments
-from bonnie.store.transaction import Reader, Record
+from bonnie.store.transaction import ReadTransaction, Record
 from bonnie.values import File, Json, Message, Principal, ToolCall
 
 
@@ -59,7 +59,7 @@ class Transcript:
         self.prompt_tokens = 0
         self._compacted = compacted  # if not, it keeps what people said, as a snapshot shows it
 
-    def catch_up(self, db: Reader, seq: int) -> None:
+    def catch_up(self, db: ReadTransaction, seq: int) -> None:
         if seq > self.seq:
             for record in db.records(self.run_id, self.seq):
                 references = record.data.get("files")
@@ -200,7 +200,7 @@ class Transcript:
             self._add(message)
 
 
-def open_calls(db: Reader, run_id: str, seq: int) -> deque[OpenCall]:
+def open_calls(db: ReadTransaction, run_id: str, seq: int) -> deque[OpenCall]:
     """The run's calls without a result, from its last step alone."""
     last_step = Transcript(run_id, compacted=False)
     last_step.seq = (db.last_seq(run_id, "reply") or seq + 1) - 1

@@ -7,7 +7,7 @@ from typing import Any
 
 from bonnie.errors import BonnieError, ToolError
 from bonnie.redaction import describe
-from bonnie.runner.config import Kit, Setup
+from bonnie.runner.config import RunnerConfig, TurnConfig
 from bonnie.runner.state import children, lifecycle, questions
 from bonnie.runner.state.transcript import OpenCall, Transcript
 from bonnie.store import attachments, runs
@@ -15,7 +15,7 @@ from bonnie.store.runs import RunRow
 from bonnie.store.transaction import Transaction
 from bonnie.tools.results import capped
 from bonnie.tools.tool import Tool, ToolOutput
-from bonnie.values import Input, Json, Principal, ToolCall, present
+from bonnie.values import Input, Json, Principal, ToolCall, drop_empty
 
 UNKNOWN_EFFECT = "The server stopped during this call. Whether it took effect is unknown."
 
@@ -42,7 +42,7 @@ class Execution:
     idempotency_key: str
 
 
-def plan(setup: Setup, kit: Kit, call: ToolCall, asked: Json | None = None) -> Plan:
+def plan(setup: RunnerConfig, kit: TurnConfig, call: ToolCall, asked: Json | None = None) -> Plan:
     """`asked` is what a person was shown. That is no input: a validator has run, and a secret is masked."""
     fresh = _plan(setup, kit, call)
     if asked is None or fresh.refusal or _is_same(fresh.shown, asked):
@@ -77,7 +77,7 @@ def _is_same(one: Any, other: Any) -> bool:
     return spelled(one) == spelled(other)
 
 
-def _plan(setup: Setup, kit: Kit, call: ToolCall) -> Plan:
+def _plan(setup: RunnerConfig, kit: TurnConfig, call: ToolCall) -> Plan:
     if (tool := kit.tools.get(call.name)) is None:
         return Plan(None, {}, {}, refusal=f"There is no tool named {call.name}.")
     try:
@@ -87,14 +87,14 @@ def _plan(setup: Setup, kit: Kit, call: ToolCall) -> Plan:
     if not isinstance(given, dict):
         return Plan(tool, {}, {}, refusal=f"The arguments for {tool.name} must be a JSON object.")
     try:
-        arguments = setup.call_host(tool.parse, given)
+        arguments = setup.call_user_code(tool.parse, given)
         shown = questions.as_json(arguments)
     except Exception as error:
         return Plan(tool, {}, {}, refusal=str(error) if isinstance(error, ToolError) else describe(error))
     needs_approval = tool.approval is not None
     if tool.approval and tool.approval.when:
         try:
-            needs_approval = bool(setup.call_host(tool.approval.when, dict(arguments)))
+            needs_approval = bool(setup.call_user_code(tool.approval.when, dict(arguments)))
         except Exception:
             needs_approval = True  # a rule that cannot be read lets nothing through unasked
     return Plan(tool, arguments, shown, needs_approval)
@@ -102,13 +102,15 @@ def _plan(setup: Setup, kit: Kit, call: ToolCall) -> Plan:
 
 def save_result(tx: Transaction, run: RunRow, call: ToolCall, output: ToolOutput) -> None:
     files = attachments.store(tx, run.id, output.files)
-    run.record(tx, "result", present(call=call.id, text=output.text, error=output.is_error, files=files))
+    run.record(tx, "result", drop_empty(call=call.id, text=output.text, error=output.is_error, files=files))
 
 
 class Caller:
     """Moves the first open call on by one step, inside a transaction."""
 
-    def __init__(self, tx: Transaction, run: RunRow, transcript: Transcript, kit: Kit, plan: Plan) -> None:
+    def __init__(
+        self, tx: Transaction, run: RunRow, transcript: Transcript, kit: TurnConfig, plan: Plan
+    ) -> None:
         self.tx, self.run, self.transcript, self.kit, self.plan = tx, run, transcript, kit, plan
         self.head: OpenCall = transcript.open_calls[0]
 
@@ -125,7 +127,9 @@ class Caller:
             self._result(plan.refusal, is_error=True)
         elif plan.tool.kind == "question":
             options = plan.arguments["options"]
-            self._park(present(options=options) | {"kind": "question", "prompt": plan.arguments["question"]})
+            self._park(
+                drop_empty(options=options) | {"kind": "question", "prompt": plan.arguments["question"]}
+            )
         elif plan.tool.kind == "approval":
             options = questions.APPROVAL_OPTIONS
             self._park({"kind": "approval", "prompt": plan.arguments["action"], "options": options})
@@ -137,7 +141,7 @@ class Caller:
 
     def _ask_approval(self) -> None:
         approval = self.plan.tool and self.plan.tool.approval
-        expiry = present(expires_at=approval and approval.seconds and self.tx.now + approval.seconds)
+        expiry = drop_empty(expires_at=approval and approval.seconds and self.tx.now + approval.seconds)
         self._park(questions.ask_approval(self.head.call.name, self.plan.shown) | self._guard() | expiry)
 
     def _obey(self, decision: Json) -> Execution | None:
@@ -191,7 +195,7 @@ class Caller:
 
     def _guard(self) -> Json:
         approval = self.plan.tool.approval if self.plan.tool else None
-        return questions.guard(approval, self.transcript.origin.speakers)
+        return questions.approver_rule(approval, self.transcript.origin.speakers)
 
     def _start(self, approved_by: Principal | None) -> Execution | None:
         tool, call = self.plan.tool, self.head.call
@@ -201,7 +205,7 @@ class Caller:
         if tool.kind == "delegate":
             self._delegate()
             return None
-        started = present(call=call.id, on_crash=tool.on_crash, guard=self._guard())
+        started = drop_empty(call=call.id, on_crash=tool.on_crash, guard=self._guard())
         if approved_by is not None:
             started["approved_by"] = approved_by.name
         self.run.record(self.tx, "started", started)

@@ -11,9 +11,9 @@ INSTRUCTIONS = (
     " Keep the requests, decisions, names, numbers and file paths, which actions were carried out and"
     " with what result, and what is still open. Reply with the summary alone."
 )
-LONGEST_PIECE = 400_000  # characters
-SHORTEST_PIECE = 500
-LONGEST_MESSAGE = 40_000
+MAX_PIECE = 400_000  # characters
+MIN_PIECE = 500
+MAX_MESSAGE = 40_000
 
 
 def older_part(transcript: Transcript) -> Sequence[Message]:
@@ -37,13 +37,13 @@ def older_part(transcript: Transcript) -> Sequence[Message]:
 def summarise(messages: Sequence[Message], ask: Callable[[str], str]) -> str:
     """Folds the messages into one summary, in pieces that shrink until the model can take them."""
     remaining = "\n\n".join(map(_as_text, messages))
-    summary, size = "", LONGEST_PIECE
+    summary, size = "", MAX_PIECE
     while remaining:
         earlier = f"Summary so far: {summary}\n\n" if summary else ""
         try:
             summary = ask(earlier + remaining[:size])
         except ContextOverflow:
-            if (size := min(size, len(remaining)) // 2) < SHORTEST_PIECE:
+            if (size := min(size, len(remaining)) // 2) < MIN_PIECE:
                 raise
         else:
             remaining = remaining[size:]
@@ -54,8 +54,8 @@ def summarise(messages: Sequence[Message], ask: Callable[[str], str]) -> str:
 
 def _as_text(message: Message) -> str:
     text = message.text
-    if len(text) > LONGEST_MESSAGE:
-        text = f"{text[: LONGEST_MESSAGE // 2]}\n[…]\n{text[-LONGEST_MESSAGE // 2 :]}"
+    if len(text) > MAX_MESSAGE:
+        text = f"{text[: MAX_MESSAGE // 2]}\n[…]\n{text[-MAX_MESSAGE // 2 :]}"
     calls = [f"[called {call.name}({call.arguments[:2000]})]" for call in message.calls]
     files = [f"[file {file.filename}]" for file in message.files]
     return " ".join([f"{message.role}:", text, *calls, *files])

@@ -7,9 +7,9 @@ from functools import partial
 
 from bonnie.errors import BonnieError, JournalUnavailable, TurnStopped
 from bonnie.journal import Journal
-from bonnie.redaction import describe, scrub, whereabouts
-from bonnie.runner.config import Setup
-from bonnie.runner.events.bus import Hub
+from bonnie.redaction import describe, safe_traceback, scrub
+from bonnie.runner.config import RunnerConfig
+from bonnie.runner.events.bus import EventBus
 from bonnie.runner.state import children, lifecycle, recovery
 from bonnie.runner.state.transcript import Transcript
 from bonnie.runner.turn import calls, output
@@ -30,9 +30,9 @@ LAST_TRIES_SECONDS = 3  # how long a stopping process goes on trying to save a s
 class Turn:
     """One run's job on one thread: until the turn ends, parks, waits for children or is interrupted."""
 
-    def __init__(self, journal: Journal, hub: Hub, setup: Setup, transcript: Transcript) -> None:
+    def __init__(self, journal: Journal, bus: EventBus, setup: RunnerConfig, transcript: Transcript) -> None:
         self.journal = journal
-        self.moves = Moves(hub, setup, transcript)
+        self.moves = Moves(bus, setup, transcript)
         self.run_id = transcript.run_id
         self.deadline = float("inf")
         self._began = time.monotonic()
@@ -106,7 +106,7 @@ class Turn:
         except BonnieError as error:
             return partial(self._fail, scrub(str(error)))
         except BaseException as error:
-            log.error("run=%s failed on %s", self.run_id, whereabouts(error))
+            log.error("run=%s failed on %s", self.run_id, safe_traceback(error))
             return partial(self._fail, f"The agent's code raised {describe(error)}")
 
     def _fail(self, reason: str, tx: Transaction, run: RunRow) -> None:
@@ -133,7 +133,7 @@ class Turn:
             except Exception as error:
                 if isinstance(save, partial) and save.func == self._fail:
                     raise
-                log.error("run=%s could not save a step: %s", self.run_id, whereabouts(error))
+                log.error("run=%s could not save a step: %s", self.run_id, safe_traceback(error))
                 save = partial(self._fail, f"A step could not be saved: {describe(error)}")
             self.moves.run, self.moves.transcript = before, Transcript(self.run_id)
             time.sleep(pause := min(pause * 2, 1))

@@ -8,9 +8,9 @@ from functools import lru_cache
 
 from bonnie.errors import BonnieError, ContextOverflow, ModelError
 from bonnie.protocols import Fetched, Progress, Prompt, Reply
-from bonnie.redaction import describe, scrub, whereabouts
-from bonnie.runner.config import Kit, Setup
-from bonnie.runner.events.bus import Hub
+from bonnie.redaction import describe, safe_traceback, scrub
+from bonnie.runner.config import RunnerConfig, TurnConfig
+from bonnie.runner.events.bus import EventBus
 from bonnie.runner.state import children, lifecycle, replies
 from bonnie.runner.state.transcript import Transcript
 from bonnie.runner.turn import calls, compaction, output
@@ -20,7 +20,7 @@ from bonnie.store.runs import RunRow
 from bonnie.store.transaction import Transaction
 from bonnie.tools.results import capped, run_tool
 from bonnie.tools.tool import ChannelName, ToolContext
-from bonnie.values import Json, Message, ToolCall, Usage, new_id, present
+from bonnie.values import Json, Message, ToolCall, Usage, drop_empty, new_id
 
 log = logging.getLogger("bonnie")
 
@@ -41,10 +41,10 @@ _TOOL_KINDS = {
 
 
 class Moves:
-    def __init__(self, hub: Hub, setup: Setup, transcript: Transcript) -> None:
-        self.hub, self.setup, self.transcript = hub, setup, transcript
+    def __init__(self, bus: EventBus, setup: RunnerConfig, transcript: Transcript) -> None:
+        self.bus, self.setup, self.transcript = bus, setup, transcript
         self.run = RunRow(id=transcript.run_id, channel="")  # as last read
-        self.kit: Kit | None = None
+        self.kit: TurnConfig | None = None
         self.plans: dict[str, calls.Plan] = {}
         self.outputs: dict[str, output.Checked] = {}
         self.model_stop, self.tool_stop = Stop(), Stop()
@@ -53,12 +53,14 @@ class Moves:
         self.model_stop.set()
         self.tool_stop.set()
 
-    def equip(self) -> Kit:
-        self.kit = self.setup.kit(self.run.subagent, self.run.view(), self.transcript.origin.principal)
+    def equip(self) -> TurnConfig:
+        self.kit = self.setup.resolve_for_turn(
+            self.run.subagent, self.run.view(), self.transcript.origin.principal
+        )
         return self.kit
 
     @property
-    def _kit(self) -> Kit:
+    def _kit(self) -> TurnConfig:
         assert self.kit is not None
         return self.kit
 
@@ -90,7 +92,7 @@ class Moves:
             raise
         message = reply.message
         text, named_calls = scrub(message.text), self._named(message.calls)
-        record = present(
+        record = drop_empty(
             text=text,
             calls=[[call.id, call.name, call.arguments] for call in named_calls],
             reasoning=scrub(message.reasoning),
@@ -131,15 +133,15 @@ class Moves:
         setup, principal = self.setup, self.transcript.origin.principal
         self.model_stop.check()
         if setup.before_model:
-            reason = setup.call_host(setup.before_model, self.run.view(), principal)
+            reason = setup.call_user_code(setup.before_model, self.run.view(), principal)
             if reason is False or (reason and isinstance(reason, str)):
                 raise ModelError(reason or "before_model refused the model call.")
         reply = self._kit.model.complete(prompt, progress, self.model_stop)
         if setup.on_usage:
             try:
-                setup.call_host(setup.on_usage, self.run.view(), principal, reply.usage)
+                setup.call_user_code(setup.on_usage, self.run.view(), principal, reply.usage)
             except Exception as error:  # the reply is paid for, and is worth more than its bill
-                log.error("run=%s on_usage raised %s", self.run.id, whereabouts(error))
+                log.error("run=%s on_usage raised %s", self.run.id, safe_traceback(error))
         return reply
 
     def _progress(self) -> Progress:
@@ -185,7 +187,7 @@ class Moves:
         )
         about = _about(call) | {"ToolArgs": call.arguments}
         self._emit("tool_execution_start", about)
-        result = run_tool(execution.plan.tool, context, execution.plan.arguments, self.setup.host_context)
+        result = run_tool(execution.plan.tool, context, execution.plan.arguments, self.setup.app_context)
         result = capped(result, self._kit.limits.result_bytes)
         self._emit(
             "tool_result", about | {"Result": result.text, "IsError": result.is_error, "Metadata": None}
@@ -222,7 +224,9 @@ class Moves:
             if seq in self.transcript.unprepared:
                 files = attachments.store(tx, run.id, fetched.files)
                 context, scrubbed = list(map(scrub, fetched.context)), list(map(scrub, notes))
-                run.record(tx, "prepared", present(message=seq, context=context, files=files, notes=scrubbed))
+                run.record(
+                    tx, "prepared", drop_empty(message=seq, context=context, files=files, notes=scrubbed)
+                )
 
         return save
 
@@ -268,7 +272,7 @@ class Moves:
         return save
 
     def _emit(self, event_type: str, data: Json) -> None:
-        self.hub.emit(self.run.id, self.run.turn_id, self.run.seq, event_type, data)
+        self.bus.emit(self.run.id, self.run.turn_id, self.run.seq, event_type, data)
 
 
 @lru_cache(maxsize=256)

@@ -13,7 +13,7 @@ from bonnie import wire
 from bonnie.errors import BadRequest, Overloaded
 from bonnie.values import Json
 
-LARGEST_SCHEMA = 64 * 1024
+MAX_SCHEMA = 64 * 1024
 CHILD_SECONDS = 60  # the child limits its own CPU time; this is for a machine that gives it none
 
 _children = threading.Semaphore(2)
@@ -31,8 +31,8 @@ def check_schema(schema: Json) -> None:
         size = len(text.encode())
     except (ValueError, TypeError, RecursionError):
         raise BadRequest("output_schema is not JSON.") from None
-    if size > LARGEST_SCHEMA:
-        raise BadRequest(f"output_schema is over {LARGEST_SCHEMA} bytes.")
+    if size > MAX_SCHEMA:
+        raise BadRequest(f"output_schema is over {MAX_SCHEMA} bytes.")
     if fault := _schema_fault(text):
         raise BadRequest(f"output_schema cannot be used: {fault}.")
 

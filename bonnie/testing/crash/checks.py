@@ -13,8 +13,8 @@ from bonnie.errors import ModelError
 from bonnie.runner.state.transcript import Transcript
 from bonnie.store import inbox, outbox, runs
 from bonnie.store.runs import RunRow
-from bonnie.store.transaction import Reader, Record
-from bonnie.testing.crash.sightings import Effect, Execution, Sightings
+from bonnie.store.transaction import ReadTransaction, Record
+from bonnie.testing.crash.sightings import Effect, Execution, Observations
 from bonnie.testing.model import check_history
 from bonnie.values import Principal
 
@@ -22,20 +22,20 @@ CallId = tuple[str, str]  # with its run's
 
 
 @contextmanager
-def snapshot(journal: Path) -> Iterator[Reader]:
+def snapshot(journal: Path) -> Iterator[ReadTransaction]:
     """Read-only and brief, so that it never repairs or checkpoints the file on a server's behalf."""
     address = f"{(journal / 'journal.db').absolute().as_uri()}?mode=ro"
     with closing(sqlite3.connect(address, 30, isolation_level=None, uri=True)) as connection:
-        db = Reader(Database(connection, execute_plugins=False))
+        db = ReadTransaction(Database(connection, execute_plugins=False))
         db.execute("BEGIN")
         yield db
 
 
-def waiting(db: Reader) -> list[RunRow]:
+def waiting(db: ReadTransaction) -> list[RunRow]:
     return runs.waiting(db)
 
 
-def is_working(db: Reader, run: RunRow) -> bool:
+def is_working(db: ReadTransaction, run: RunRow) -> bool:
     """Whether the run owes something that needs no person."""
     if run.job == "children":
         awaited = [child for child in runs.children(db, run) if child.awaited]
@@ -48,19 +48,19 @@ def _is_uncertain(run: RunRow) -> bool:
     return run.question is not None and run.question["kind"] == "uncertain"
 
 
-def unfinished(db: Reader) -> list[str]:
+def unfinished(db: ReadTransaction) -> list[str]:
     working = [f"the run {run.id} is {run.state}" for run in runs.every(db) if is_working(db, run)]
     pending = outbox.pending(db)
     return working + [f"a {post.kind} is not delivered {post.error}".strip() for post in pending]
 
 
-def failures(db: Reader) -> list[str]:
+def failures(db: ReadTransaction) -> list[str]:
     """Turns and deliveries that ended badly. A crash alone must cause none."""
     turns = [(row.outcome or {}).get("error", "") for row in inbox.every(db) if row.state == "failed"]
     return turns + [post.error for post in outbox.every(db) if post.state == "failed"]
 
 
-def broken(db: Reader, acknowledged: Counter[str], seen: Sightings) -> list[str]:
+def broken(db: ReadTransaction, acknowledged: Counter[str], seen: Observations) -> list[str]:
     """A line for each broken promise, beginning with its kind. Stuck work is for the waiter to find."""
     if faults := [row[0] for row in db.all("PRAGMA integrity_check") if row[0] != "ok"]:
         return [f"unsound: {fault}" for fault in faults]
@@ -75,7 +75,7 @@ def broken(db: Reader, acknowledged: Counter[str], seen: Sightings) -> list[str]
     ]
 
 
-def _histories(db: Reader, records: dict[str, list[Record]]) -> Iterator[str]:
+def _histories(db: ReadTransaction, records: dict[str, list[Record]]) -> Iterator[str]:
     for run in runs.every(db):
         if [record.seq for record in records[run.id]] != list(range(1, run.seq + 1)):
             yield f"unsound: the run {run.id} has a gap in its records"
@@ -89,7 +89,9 @@ def _histories(db: Reader, records: dict[str, list[Record]]) -> Iterator[str]:
                 break
 
 
-def _inputs(db: Reader, records: dict[str, list[Record]], acknowledged: Counter[str]) -> Iterator[str]:
+def _inputs(
+    db: ReadTransaction, records: dict[str, list[Record]], acknowledged: Counter[str]
+) -> Iterator[str]:
     rows = [row for row in inbox.every(db) if row.kind == "message"]
     saved = Counter(row.body.get("text", "") for row in rows)
     for text, times in acknowledged.items():
@@ -130,7 +132,7 @@ def _responses(run_id: str, history: list[Record], rows: list[inbox.InputRow]) -
             yield f"lost: {row.body.get('text', '')!r} has no answer in the run {run_id}"
 
 
-def _posts(db: Reader) -> Iterator[str]:
+def _posts(db: ReadTransaction) -> Iterator[str]:
     endings = [post for post in outbox.every(db) if post.kind in ("reply", "question", "failure")]
     posted = Counter((post.run_id, post.turn_id, post.kind, post.destination) for post in endings)
     for (run_id, _, kind, to), times in posted.items():

@@ -19,7 +19,7 @@ from bonnie.journal import Journal
 from bonnie.runner.turn.calls import Execution
 from bonnie.runner.turn.moves import Moves
 from bonnie.testing import probes
-from bonnie.testing.crash.process import CALLER_HEADER, Order
+from bonnie.testing.crash.process import CALLER_HEADER, ServerSpec
 from bonnie.threads import spawn
 from bonnie.values import ANONYMOUS, Principal
 
@@ -27,7 +27,7 @@ from bonnie.values import ANONYMOUS, Principal
 class Watcher:
     """Tells the test's process what happens here, at once, so that a kill loses none of it."""
 
-    def __init__(self, order: Order, line: socket.socket) -> None:
+    def __init__(self, order: ServerSpec, line: socket.socket) -> None:
         self._order, self._line = order, line
         self._telling, self._committing = threading.Lock(), threading.Lock()
         self._current = threading.local()
@@ -94,14 +94,14 @@ class Watcher:
             "effect", name=name, key=key, **getattr(self._current, "call", {})
         )
 
-    def answer_pings(self, is_owner: Callable[[], bool]) -> None:
+    def answer_pings(self, is_leader: Callable[[], bool]) -> None:
         """Also ends this process when the test's has gone."""
         with suppress(OSError):
             while self._line.recv(1):
                 imported = [name for name in list(sys.modules) if name not in self._known_modules]
                 self._known_modules.update(imported)
                 with self._committing:
-                    self.tell("pong", is_owner=is_owner(), modules=list(filter(_is_library, imported)))
+                    self.tell("pong", is_leader=is_leader(), modules=list(filter(_is_library, imported)))
         die()
 
 
@@ -122,7 +122,7 @@ def die() -> None:
 
 def _trust_the_scenario(agent: Bonnie, secret: str) -> None:
     """The scenario acts as anyone, whatever authenticator the agent has."""
-    access = agent._wiring.access
+    access = agent._mount_context.access
     usual = access.caller
 
     def caller(request: Any) -> Caller:
@@ -140,17 +140,17 @@ class _Quiet(WSGIRequestHandler):
         pass
 
 
-def serve(order: Order, make_agent: Callable[..., Any], watcher: Watcher, listener: int) -> None:
+def serve(order: ServerSpec, make_agent: Callable[..., Any], watcher: Watcher, listener: int) -> None:
     watcher.watch_commits()
     watcher.watch_tools()
     agent = make_agent(order.journal, **order.settings)
-    if not isinstance(agent, Bonnie) or agent._wiring.core.journal.folder != order.journal:
+    if not isinstance(agent, Bonnie) or agent._mount_context.runtime.journal.folder != order.journal:
         raise TypeError("The factory must return Bonnie(journal=journal, ...), with the folder it is given.")
     _trust_the_scenario(agent, order.secret)
     app = agent._app or agent.create_app()  # the factory may have mounted it in a host application
     server = make_server("127.0.0.1", 0, app, threaded=True, request_handler=_Quiet, fd=listener)
     agent.start()
-    spawn("lifeline", lambda: watcher.answer_pings(lambda: agent._owner.is_owner))
-    while not agent._owner.is_owner:  # or a request could share the takeover's commit, and hide a point
+    spawn("lifeline", lambda: watcher.answer_pings(lambda: agent._node.is_leader))
+    while not agent._node.is_leader:  # or a request could share the takeover's commit, and hide a point
         time.sleep(0.001)
     server.serve_forever()

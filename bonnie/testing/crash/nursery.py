@@ -20,7 +20,7 @@ from werkzeug.routing import Rule
 
 from bonnie import wire
 from bonnie.testing.crash import child
-from bonnie.testing.crash.process import Order
+from bonnie.testing.crash.process import ServerSpec
 from bonnie.tools.human import human_tools
 
 
@@ -41,7 +41,7 @@ def _module(name: str, path: str) -> ModuleType:
     return sys.modules[name]
 
 
-def _prepare(order: Order) -> Callable[..., Any]:
+def _prepare(order: ServerSpec) -> Callable[..., Any]:
     os.chdir(order.directory)
     os.environ.clear()
     os.environ.update(order.environment)
@@ -56,7 +56,7 @@ def _prepare(order: Order) -> Callable[..., Any]:
 
 def _fork(line: socket.socket, listener: int, control: socket.socket) -> None:
     with line.makefile("rb") as stream:
-        order: Order = pickle.load(stream)
+        order: ServerSpec = pickle.load(stream)
     is_child = False
     try:
         factory = _prepare(order)

@@ -18,16 +18,16 @@ from pathlib import Path
 from typing import Any
 
 from bonnie.errors import ConfigError
-from bonnie.testing.crash.sightings import Sightings
+from bonnie.testing.crash.sightings import Observations
 from bonnie.threads import spawn
 from bonnie.values import Json
 
 CALLER_HEADER = "Bonnie-Scenario"
-MOST_LIVES = 50
+MAX_LIVES = 50
 
 
 @dataclass(frozen=True, kw_only=True)
-class Order:
+class ServerSpec:
     """All that a server is given. Of an earlier life it gets the journal's files, and nothing else."""
 
     factory: tuple[str, str, str]  # module, file and name
@@ -46,7 +46,7 @@ class Order:
         return self.folder / "journal"
 
 
-def order_for(make_agent: Callable[..., Any], settings: Json, folder: Path, kill_point: str) -> Order:
+def order_for(make_agent: Callable[..., Any], settings: Json, folder: Path, kill_point: str) -> ServerSpec:
     if isinstance(make_agent, partial) and not make_agent.args:
         return order_for(make_agent.func, make_agent.keywords | settings, folder, kill_point)
     if not inspect.isfunction(make_agent) or "<" in make_agent.__qualname__:
@@ -60,10 +60,10 @@ def order_for(make_agent: Callable[..., Any], settings: Json, folder: Path, kill
         raise ConfigError(f"The factory's settings must be plain values, such as URLs: {error}.") from None
     module = sys.modules[make_agent.__module__]
     place = (module.__name__, str(module.__file__), make_agent.__qualname__)
-    return Order(factory=place, settings=settings, folder=folder, kill_point=kill_point)
+    return ServerSpec(factory=place, settings=settings, folder=folder, kill_point=kill_point)
 
 
-class _Nursery:
+class _ForkServer:
     """The test's end of the process that forks servers. It ends when this process does."""
 
     def __init__(self) -> None:
@@ -71,7 +71,7 @@ class _Nursery:
         self._process: subprocess.Popen[bytes] | None = None
         self.modules_to_warm: list[str] = []
 
-    def fork(self, order: Order, listener: socket.socket) -> socket.socket:
+    def fork(self, order: ServerSpec, listener: socket.socket) -> socket.socket:
         """The line to a new server. It closes when the server dies."""
         ours, theirs = socket.socketpair()
         with self._lock, theirs:
@@ -95,7 +95,7 @@ class _Nursery:
             )
 
 
-_nursery = _Nursery()
+_nursery = _ForkServer()
 
 
 class Process:
@@ -108,14 +108,14 @@ class Process:
         self.commits = self.lives = self.deaths = 0
         self.was_killed = False  # at the kill point
         self.error = ""
-        self.seen = Sightings()
+        self.seen = Observations()
         self._line: socket.socket | None = None
         self._pid = 0
         self._pongs: list[bool] = []
         self._is_stopping = False
         self._thread: threading.Thread | None = None
 
-    def start(self, order: Order) -> None:
+    def start(self, order: ServerSpec) -> None:
         self._thread = spawn("crash-harness", lambda: self._supervise(order))
 
     def kill(self) -> None:
@@ -154,7 +154,7 @@ class Process:
             with suppress(ProcessLookupError):
                 os.kill(self._pid, signal.SIGKILL)
 
-    def _supervise(self, order: Order) -> None:
+    def _supervise(self, order: ServerSpec) -> None:
         while not self._is_stopping and not self.error:
             try:
                 line = _nursery.fork(replace(order, commits_so_far=self.commits), self._listener)
@@ -171,8 +171,8 @@ class Process:
                 with self.changed:
                     self._line, self._pid = None, 0
                     self.deaths += 1
-                    if self.deaths >= MOST_LIVES:
-                        self.error = f"The server died {MOST_LIVES} times."
+                    if self.deaths >= MAX_LIVES:
+                        self.error = f"The server died {MAX_LIVES} times."
                     self.changed.notify_all()
         self._listener.close()  # so that no request waits for a server that will never come
 

@@ -13,11 +13,11 @@ from bonnie.errors import ConfigError
 from bonnie.runner.state.transcript import open_calls
 from bonnie.store import inbox, runs
 from bonnie.store.runs import RunRow
-from bonnie.store.transaction import Reader
+from bonnie.store.transaction import ReadTransaction
 from bonnie.testing.crash import checks
-from bonnie.testing.crash.process import CALLER_HEADER, Order, Process, order_for
+from bonnie.testing.crash.process import CALLER_HEADER, Process, ServerSpec, order_for
 from bonnie.testing.crash.sightings import Execution
-from bonnie.values import Run, present
+from bonnie.values import Run, drop_empty
 
 Value = TypeVar("Value")
 
@@ -40,7 +40,7 @@ class Server:
         self.seconds = seconds
         self._make_agent = make_agent
         self._process = Process()
-        self._order: Order | None = None
+        self._order: ServerSpec | None = None
         self._acknowledged: Counter[str] = Counter()
         self._http = requests.Session()
         self._http.trust_env = False  # no proxy comes between a test and its own server
@@ -87,7 +87,7 @@ class Server:
         """Send a message once, and return its run's ID as soon as it is saved."""
         run_id: str = _ok(self.post(f"{API}/addresses/{quote(address, safe='')}", by=by)).json()["run_id"]
 
-        def saved(db: Reader) -> int:
+        def saved(db: ReadTransaction) -> int:
             return sum(row.body.get("text") == text for row in inbox.of_run(db, run_id))
 
         self._once(f"/runs/{run_id}", {"text": text, **body}, by, saved)
@@ -112,7 +112,7 @@ class Server:
     def wait(self, run_id: str) -> Run:
         """The run, once it has nothing to do but to wait for a person."""
 
-        def rested(db: Reader) -> Run | None:
+        def rested(db: ReadTransaction) -> Run | None:
             run = runs.get(db, run_id)
             return None if checks.is_working(db, run) or self._is_mine_to_settle(run) else run.view()
 
@@ -123,7 +123,7 @@ class Server:
     def settle(self) -> None:
         """Wait until no run has work to do and the outbox is empty."""
 
-        def is_settled(db: Reader) -> bool:
+        def is_settled(db: ReadTransaction) -> bool:
             return not checks.unfinished(db) and not any(map(self._is_mine_to_settle, checks.waiting(db)))
 
         def is_still() -> bool:
@@ -155,7 +155,7 @@ class Server:
                 self._process.changed.wait(0.02)
         return value
 
-    def read(self, look: Callable[[Reader], Value]) -> Value:
+    def read(self, look: Callable[[ReadTransaction], Value]) -> Value:
         """Call `look` with a read-only snapshot of the journal."""
         self._started()
         with self._process.changed:  # the first commit shows that the tables exist
@@ -181,7 +181,7 @@ class Server:
         self._process.is_steady(self.seconds)
         return self._process
 
-    def _started(self) -> Order:
+    def _started(self) -> ServerSpec:
         if self._order is None:
             self.start()
         if self._process.error:
@@ -207,7 +207,7 @@ class Server:
                     raise
             return None
 
-    def _once(self, path: str, body: Any, by: str, mark: Callable[[Reader], object]) -> None:
+    def _once(self, path: str, body: Any, by: str, mark: Callable[[ReadTransaction], object]) -> None:
         """For a request with no idempotency key: after a lost reply, look before sending it again."""
         before, headers = self.read(mark), {"Prefer": "respond-async"}
         while (response := self._try("POST", API + path, by, json=body, headers=headers)) is None:
@@ -216,7 +216,7 @@ class Server:
         _ok(response)
 
     def _respond(self, run_id: str, turn_id: str, text: str, by: str) -> None:
-        body = {"responses": [present(text=text, turn_id=turn_id)]}
+        body = {"responses": [drop_empty(text=text, turn_id=turn_id)]}
         self._once(f"/runs/{run_id}/respond", body, by, lambda db: db.last_seq(run_id, "resume"))
 
     def _is_mine_to_settle(self, run: RunRow) -> bool:
@@ -227,7 +227,7 @@ class Server:
         if not self._process.deaths:
             return
 
-        def cut_off(db: Reader) -> list[tuple[RunRow, str]]:
+        def cut_off(db: ReadTransaction) -> list[tuple[RunRow, str]]:
             asking = filter(self._is_mine_to_settle, checks.waiting(db))
             return [(run, open_calls(db, run.id, run.seq)[0].call.id) for run in asking]
 

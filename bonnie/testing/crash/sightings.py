@@ -29,7 +29,7 @@ class Effect:
     call_id: str = ""
 
 
-class Sightings:
+class Observations:
     def __init__(self) -> None:
         self.executions: list[Execution] = []
         self.effects: list[Effect] = []

@@ -11,7 +11,7 @@ from typing import Any
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from bonnie.testing.platforms.base import Call, Delivery, FakePlatform, Posted, Reply, units
-from bonnie.values import File, Json, present
+from bonnie.values import File, Json, drop_empty
 
 _EPOCH = 1_420_070_400_000
 
@@ -226,4 +226,4 @@ def _problem(data: Json) -> str:
 
 
 def _error(status: int, code: int, message: str) -> Reply:
-    return Reply({"message": message} | present(code=code), status)
+    return Reply({"message": message} | drop_empty(code=code), status)

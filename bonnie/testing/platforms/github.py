@@ -20,7 +20,7 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from markdown_it import MarkdownIt
 
 from bonnie.testing.platforms.base import Call, Delivery, FakePlatform, Posted, Reply
-from bonnie.values import File, Json, present
+from bonnie.values import File, Json, drop_empty
 
 
 @cache
@@ -98,11 +98,11 @@ class FakeGitHub(FakePlatform):
             self._pulls.add(f"{owner}/{name}/{number}")
         if review:
             comment |= {"path": "shop.py", "line": 7, "diff_hunk": "@@ -7 +7 @@\n+total = 0"}
-            comment |= present(in_reply_to_id=review[1:] and int(review[1]))
+            comment |= drop_empty(in_reply_to_id=review[1:] and int(review[1]))
             delivery = self.webhook(event | {"pull_request": subject}, name="pull_request_review_comment")
         else:
             delivery = self.webhook(
-                event | {"issue": subject | present(pull_request=kind == "pulls" and {"url": ""})}
+                event | {"issue": subject | drop_empty(pull_request=kind == "pulls" and {"url": ""})}
             )
         delivery.target = f"{to}/{comment['id']}" if len(review) == 1 else to
         delivery.id = str(comment["id"])
@@ -243,7 +243,8 @@ class FakeGitHub(FakePlatform):
         page, size = int(call.data.get("page", 1)), min(int(call.data.get("per_page", 30)), self.page_size)
         link = f'<{self.url}{call.path}?{urlencode(call.data | {"page": page + 1})}>; rel="next"'
         return Reply(
-            items[(page - 1) * size : page * size], headers=present(Link=page * size < len(items) and link)
+            items[(page - 1) * size : page * size],
+            headers=drop_empty(ApiSession=page * size < len(items) and link),
         )
 
 

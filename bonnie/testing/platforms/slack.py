@@ -16,7 +16,7 @@ from typing import Any
 from urllib.parse import urlencode
 
 from bonnie.testing.platforms.base import Call, Delivery, FakePlatform, Posted, Reply, units
-from bonnie.values import File, Json, present
+from bonnie.values import File, Json, drop_empty
 
 
 class FakeSlack(FakePlatform):
@@ -88,7 +88,7 @@ class FakeSlack(FakePlatform):
             "ts": ts,
             "channel": channel,
         }
-        fields |= present(
+        fields |= drop_empty(
             thread_ts=thread != "dm" and thread,
             channel_type=not mention and ("im" if is_direct else "channel"),
             subtype=files and not mention and "file_share",
@@ -133,7 +133,7 @@ class FakeSlack(FakePlatform):
             "user": {"id": by, "team_id": self.team},
             "channel": {"id": channel},
             "container": {"type": "message", "message_ts": post.id, "channel_id": channel},
-            "message": present(ts=post.id, thread_ts=post.request.get("thread_ts")),
+            "message": drop_empty(ts=post.id, thread_ts=post.request.get("thread_ts")),
             "response_url": f"{self.url}/actions/{by}",
             "actions": [{"type": "button", "action_id": value, "value": value, "action_ts": self.ts()}],
         }
@@ -211,7 +211,7 @@ class FakeSlack(FakePlatform):
         def land() -> Reply:
             post = self.land(Posted(self.ts(), target, data["text"][:40_000], _buttons(data), data))
             self.pings += re.findall(r"<([!@][^>]*)>", json.dumps([data["text"], data.get("blocks")]))
-            shown = present(ts=post.id, text=post.text, thread_ts=thread, metadata=data.get("metadata"))
+            shown = drop_empty(ts=post.id, text=post.text, thread_ts=thread, metadata=data.get("metadata"))
             self.history[channel].append(shown | {"user": self.bot, "bot_id": "B0000001"})
             return Reply({"ok": True, "channel": channel, "ts": post.id})
 

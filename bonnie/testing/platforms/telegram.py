@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from bonnie.testing.platforms.base import Call, Delivery, FakePlatform, Posted, Reply, units
-from bonnie.values import File, Json, present
+from bonnie.values import File, Json, drop_empty
 
 _TAG = r'<(/?)(b|i|u|s|code|pre|blockquote|a)(?: (?:href|class)="[^"<>]*")?>'
 
@@ -61,9 +61,9 @@ class FakeTelegram(FakePlatform):
         ]
         message = self._stamp(chat) | {"from": _person(by)}
         message |= (
-            present(caption=text, caption_entities=entities)
+            drop_empty(caption=text, caption_entities=entities)
             if files
-            else present(text=text, entities=entities)
+            else drop_empty(text=text, entities=entities)
         )
         if topic.startswith("dm"):
             self._direct_chats.add(int(chat))
@@ -261,4 +261,4 @@ def _ok(result: Any) -> Reply:
 
 def _error(status: int, description: str, **parameters: Any) -> Reply:
     described = {"ok": False, "error_code": status, "description": description}
-    return Reply(described | present(parameters=parameters), status)
+    return Reply(described | drop_empty(parameters=parameters), status)

@@ -21,7 +21,7 @@ from bonnie.redaction import scrub
 from bonnie.tools import options
 from bonnie.tools.arguments import adapted, portable_name
 from bonnie.tools.results import EFFECT_UNKNOWN
-from bonnie.tools.sandbox.reading import LARGEST_MEDIA
+from bonnie.tools.sandbox.reading import MAX_MEDIA
 from bonnie.tools.tool import Approval, OnCrash, Tool, ToolContext, ToolOutput, as_approval
 from bonnie.values import File, Json
 
@@ -259,7 +259,7 @@ def _as_output(result: Any) -> ToolOutput:
             except ValueError:
                 texts.append(f"[A file of type {media_type} is left out: it is not valid base64.]")
                 continue
-            if len(data) + sum(len(file.data) for file in files) > LARGEST_MEDIA:
+            if len(data) + sum(len(file.data) for file in files) > MAX_MEDIA:
                 texts.append(f"[A file of type {media_type} is left out: a result may hold 5 MiB of files.]")
             else:
                 files.append(File(f"{block.type}-{len(files) + 1}", media_type, data))

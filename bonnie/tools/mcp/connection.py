@@ -37,7 +37,7 @@ from bonnie.tools.tether import tethered
 from bonnie.values import Json
 from bonnie.version import VERSION
 
-MOST_PAGES = 100
+MAX_PAGES = 100
 CLOSE_SECONDS = 10
 REFRESH_SECONDS = 60  # the least time between unprompted listings
 KEY = "bonnie/idempotency_key"
@@ -198,7 +198,7 @@ class Connection:
         async with self._listing:  # or an older list could land last
             tools: dict[str, Tool] = {}
             cursors: list[str | None] = [None]
-            while len(cursors) <= MOST_PAGES:
+            while len(cursors) <= MAX_PAGES:
                 page = await self._client.list_tools(cursor=cursors[-1])
                 tools |= {each.name: each for each in page.tools}
                 if page.next_cursor in cursors:  # an empty one is a cursor too

@@ -23,7 +23,7 @@ from bonnie.tools.tool import Approval, Tool, ToolContext, ToolOutput, as_approv
 from bonnie.values import File
 
 PATH = "/usr/local/bin:/usr/bin:/bin"
-LONGEST_COMMAND = 100_000  # bytes; Linux takes 128 KiB in one argument
+MAX_COMMAND = 100_000  # bytes; Linux takes 128 KiB in one argument
 READ_ONLY_TOOLS = ("read_file", "list_files", "find", "grep")
 FILE_TOOLS = (*READ_ONLY_TOOLS, "write_file", "edit")
 CHOICES = (
@@ -117,8 +117,8 @@ class Sandbox:
         dir: str = ".",
         timeout: Annotated[float, Field(gt=0)] | None = None,
     ) -> ToolOutput:
-        if not command.strip() or "\0" in command or len(command.encode()) > LONGEST_COMMAND:
-            raise ToolError(f"A command has 1 to {LONGEST_COMMAND} bytes, and no NUL.")
+        if not command.strip() or "\0" in command or len(command.encode()) > MAX_COMMAND:
+            raise ToolError(f"A command has 1 to {MAX_COMMAND} bytes, and no NUL.")
         root = self._workspace(ctx.run_id)
         with root.locate(dir) as place, place.open_folder():
             pass

@@ -17,9 +17,9 @@ from bonnie.tools.sandbox.shell import MIB
 from bonnie.tools.tool import ToolContext, ToolOutput
 from bonnie.values import Json
 
-MOST_LISTED = 400
+MAX_LISTED = 400
 
-Pattern = Annotated[str, Field(max_length=search.LONGEST_PATTERN)]
+Pattern = Annotated[str, Field(max_length=search.MAX_PATTERN)]
 Limit = Annotated[int, Field(ge=1, le=1000)]
 
 
@@ -56,12 +56,12 @@ class FileTools:
                 return _describe(place)
             lines = []
             with place.open_folder() as folder, os.scandir(folder) as listing:
-                names = sorted(entry.name for entry in islice(listing, search.MOST_ENTRIES))
-                for name in names[:MOST_LISTED]:
+                names = sorted(entry.name for entry in islice(listing, search.MAX_ENTRIES))
+                for name in names[:MAX_LISTED]:
                     with suppress(OSError):  # gone meanwhile
                         lines.append(_describe(Place(folder, name, name)))
-        if len(names) > MOST_LISTED:
-            lines.append(f"[Only the first {MOST_LISTED} entries are listed. Use find for the rest.]")
+        if len(names) > MAX_LISTED:
+            lines.append(f"[Only the first {MAX_LISTED} entries are listed. Use find for the rest.]")
         return "\n".join(lines) or "[The folder is empty.]"
 
     def edit(

@@ -18,9 +18,9 @@ from bonnie.errors import ToolError
 from bonnie.settings import for_system
 from bonnie.values import new_id
 
-MOST_LINKS = 40
+MAX_LINKS = 40
 DEEPEST = 64
-LONGEST_PATH = 4096
+MAX_PATH = 4096
 
 FOLDER_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
@@ -99,8 +99,8 @@ class Root:
     @contextmanager
     def locate(self, path: str, *, make_folders: bool = False) -> Iterator[Place]:
         """The place that a path leads to, which need not exist. Failures in the block name the path."""
-        if "\0" in path or len(path) > LONGEST_PATH:
-            raise ToolError(f"A path has at most {LONGEST_PATH} characters, and no NUL.")
+        if "\0" in path or len(path) > MAX_PATH:
+            raise ToolError(f"A path has at most {MAX_PATH} characters, and no NUL.")
         try:
             with ExitStack() as cleanup:
                 folders = [os.open(self.folder, os.O_RDONLY | os.O_DIRECTORY)]
@@ -133,7 +133,7 @@ class Root:
                 behind.pop()
                 os.close(folders.pop())
             elif target := _link_target(folders[-1], name):
-                if (links := links + 1) > MOST_LINKS:
+                if (links := links + 1) > MAX_LINKS:
                     raise OSError(errno.ELOOP, os.strerror(errno.ELOOP))
                 turn_to(target)
             elif not ahead:

@@ -13,7 +13,7 @@ from bonnie.tools.tool import ToolOutput
 from bonnie.values import File
 
 PAGE_BYTES = 30_000  # with its note, a page fits the default limit on a result
-LARGEST_MEDIA = 5 * 1024 * 1024
+MAX_MEDIA = 5 * 1024 * 1024
 
 _SIGNATURES = {
     "image/png": rb"\x89PNG\r\n",
@@ -39,7 +39,7 @@ def show(place: Place, start_line: int, stop: Stop) -> ToolOutput:
         file.seek(0)
         for media_type, signature in _SIGNATURES.items():
             if re.match(signature, start):
-                if len(data := file.read(LARGEST_MEDIA + 1)) > LARGEST_MEDIA:
+                if len(data := file.read(MAX_MEDIA + 1)) > MAX_MEDIA:
                     raise ToolError(f"{place.path} is over the limit of 5 MiB for an image or a PDF.")
                 return ToolOutput(f"{place.path} ({media_type})", files=[File(place.name, media_type, data)])
         if (text := as_text(file)) is None:

@@ -15,13 +15,13 @@ from bonnie.redaction import well_formed
 from bonnie.stopping import Stop
 from bonnie.tools.sandbox.paths import DEEPEST, Place
 from bonnie.tools.sandbox.reading import PAGE_BYTES, as_text
-from bonnie.values import Json, present
+from bonnie.values import Json, drop_empty
 
-MOST_ENTRIES = 10_000
+MAX_ENTRIES = 10_000
 SECONDS = 30
-LARGEST_FILE = 1024 * 1024
-LONGEST_PATTERN = 1000
-LONGEST_LINE = 500
+MAX_FILE = 1024 * 1024
+MAX_PATTERN = 1000
+MAX_LINE = 500
 
 _GLOB_PARTS = re.compile(r"(?s)\*\*/|\*\*$|\[[!^]?[^\]]+\]|\\.|.")
 _WILDCARDS = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
@@ -99,7 +99,7 @@ class Search:
                 results.append(result)
         except _Enough as enough:
             self._gap = str(enough)
-        return {"results": results, "truncated": bool(self._gap)} | present(reason=self._gap)
+        return {"results": results, "truncated": bool(self._gap)} | drop_empty(reason=self._gap)
 
     def _check(self) -> None:
         self._stop.check()
@@ -123,12 +123,12 @@ class Search:
     def _files(self, parent: Place, above: str) -> Iterator[tuple[Place, str]]:
         with parent.open_folder() as folder:
             with os.scandir(folder) as listing:
-                entries = sorted(islice(listing, MOST_ENTRIES + 1), key=lambda entry: entry.name)
+                entries = sorted(islice(listing, MAX_ENTRIES + 1), key=lambda entry: entry.name)
             for entry in entries:
                 self._check()
                 self._entries += 1
-                if self._entries > MOST_ENTRIES:
-                    raise _Enough(f"The search reached its limit of {MOST_ENTRIES} entries.")
+                if self._entries > MAX_ENTRIES:
+                    raise _Enough(f"The search reached its limit of {MAX_ENTRIES} entries.")
                 place = Place(folder, entry.name, f"{parent.path}/{entry.name}".removeprefix("./"))
                 if entry.is_file(follow_symlinks=False):
                     yield place, above + entry.name
@@ -144,23 +144,23 @@ class Search:
         with suppress(OSError, ToolError), place.open_file() as file:
             if (text := as_text(file)) is None:
                 return
-            if os.fstat(file.fileno()).st_size > LARGEST_FILE:
+            if os.fstat(file.fileno()).st_size > MAX_FILE:
                 self._gap = f"Files over 1 MiB were not searched, such as {self._shown(place)}."
                 return
-            lines = [line.removesuffix("\n") for line in text.readlines(LARGEST_FILE)]
+            lines = [line.removesuffix("\n") for line in text.readlines(MAX_FILE)]
 
         def numbered(first: int, end: int) -> list[Json]:
             span = range(max(first, 0), min(end, len(lines)))
-            return [{"line": at + 1, "text": lines[at][:LONGEST_LINE]} for at in span]
+            return [{"line": at + 1, "text": lines[at][:MAX_LINE]} for at in span]
 
         for at, line in enumerate(lines):
             self._check()
             if match := pattern.search(line):
-                begin = match.start() if match.end() > LONGEST_LINE else 0
+                begin = match.start() if match.end() > MAX_LINE else 0
                 yield {
                     "path": self._shown(place),
                     "line": at + 1,
-                    "text": line[begin : begin + LONGEST_LINE],
+                    "text": line[begin : begin + MAX_LINE],
                     "before": numbered(at - context, at),
                     "after": numbered(at + 1, at + 1 + context),
                 }

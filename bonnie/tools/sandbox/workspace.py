@@ -16,7 +16,7 @@ from bonnie.values import File, new_id
 
 WORKSPACES = "workspaces"
 DISCARDED = ".discarded-"  # no run's ID begins with a dot
-LONGEST_FILENAME = 200  # bytes, which leaves room for a number
+MAX_FILENAME = 200  # bytes, which leaves room for a number
 
 
 def workspace_path(journal_folder: Path, run_id: str) -> Path:
@@ -92,7 +92,7 @@ def safe_filename(label: str) -> str:
     last = unicodedata.normalize("NFC", re.split(r"[/\\]", label)[-1])  # a Mac sends accents apart
     name = re.sub(r"[^\w.-]+", "_", last).lstrip(".-")
     # The end is kept, for the extension.
-    return name.encode()[-LONGEST_FILENAME:].decode(errors="ignore").lstrip(".-") or "file"
+    return name.encode()[-MAX_FILENAME:].decode(errors="ignore").lstrip(".-") or "file"
 
 
 def receive(root: Root, file: File) -> str:

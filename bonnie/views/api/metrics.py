@@ -3,19 +3,21 @@
 from flask import Response
 
 from bonnie.api import Caller
-from bonnie.views.routing import Route, Wiring
+from bonnie.views.routing import MountContext, Route
 
 MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
-def metrics_route(wiring: Wiring) -> Route:
+def metrics_route(mount_context: MountContext) -> Route:
     def metrics(caller: Caller) -> Response:
         """Totals that name no run and no person, so `authorize` has nothing to judge."""
         from prometheus_client import generate_latest
 
         from bonnie.operations.metrics import JournalMetrics
 
-        text = generate_latest(JournalMetrics(wiring.core.journal, ["http", *wiring.channels]))
+        text = generate_latest(
+            JournalMetrics(mount_context.runtime.journal, ["http", *mount_context.channels])
+        )
         return Response(text, headers={"Cache-Control": "no-store"}, content_type=MEDIA_TYPE)
 
     return Route(

@@ -11,9 +11,9 @@ from flask import url_for
 
 from bonnie import wire
 from bonnie.api import Caller
-from bonnie.values import Json, present
+from bonnie.values import Json, drop_empty
 from bonnie.version import VERSION
-from bonnie.views.routing import PREFIX, Route, Wiring
+from bonnie.views.routing import PREFIX, MountContext, Route
 
 _PATH = "/openapi.json"
 _VARIABLE = re.compile(r"<(?:\w+:)?(\w+)>")
@@ -31,12 +31,12 @@ _PREFER = {
 }
 
 
-def openapi_route(wiring: Wiring) -> Route:
+def openapi_route(mount_context: MountContext) -> Route:
     """Nothing is generated before the first request for it."""
 
     @cache
     def described() -> Json:
-        return _document(wiring.name, wiring.routes)
+        return _document(mount_context.name, mount_context.routes)
 
     def openapi(caller: Caller) -> Json:
         # Relative, so that it holds behind any proxy; and for each request, because a prefix may vary.
@@ -90,7 +90,7 @@ def _operation(route: Route, schemas: dict[Any, Json]) -> Json:
     responses |= {
         status: {"description": text} | content(wire.ErrorReply) for status, text in _ERRORS.items()
     }
-    operation = {"operationId": route.view.__name__, "summary": route.summary} | present(
+    operation = {"operationId": route.view.__name__, "summary": route.summary} | drop_empty(
         parameters=_parameters(route),
         requestBody=route.body and {"required": not route.body_is_optional} | content(route.body),
         responses=responses,

@@ -12,16 +12,16 @@ from typing import Any
 from flask import Response, request, url_for
 
 from bonnie import wire
-from bonnie.api import LONGEST_WAIT, Caller, Sent
+from bonnie.api import MAX_WAIT, Caller, Sent
 from bonnie.auth import BRIDGE_KEY
 from bonnie.errors import BadRequest, Overloaded
 from bonnie.redaction import scrub
 from bonnie.runner.state.admission import Admitted
 from bonnie.threads import is_short_of_threads
-from bonnie.values import Answer, Event, File, InputKind, Json, Principal, present
+from bonnie.values import Answer, Event, File, InputKind, Json, Principal, drop_empty
 from bonnie.version import VERSION
 from bonnie.views.api.streams import BUSY, may_wait, places, streamed
-from bonnie.views.routing import RETRY_SECONDS, Route, Wiring, json_response, query_number, read_body
+from bonnie.views.routing import RETRY_SECONDS, MountContext, Route, json_response, query_number, read_body
 
 CHUNK_BYTES = 64 * 1024
 
@@ -36,14 +36,14 @@ _PAGING = {
     "limit": (int, "Runs on a page: 1 to 200, by default 50."),
     "after": (str, "The last page's `next`."),
 }
-_WAIT = {"wait": (float, f"Seconds, at most {LONGEST_WAIT}, to wait for the admitted work to end or park.")}
+_WAIT = {"wait": (float, f"Seconds, at most {MAX_WAIT}, to wait for the admitted work to end or park.")}
 _CURSOR = {"cursor": (int, "Serve only the events with a higher `seq`.")}
 
 
 class RunViews:
-    def __init__(self, wiring: Wiring) -> None:
-        self._wiring = wiring
-        self._api = wiring.api
+    def __init__(self, mount_context: MountContext) -> None:
+        self._mount_context = mount_context
+        self._api = mount_context.api
 
     def routes(self) -> list[Route]:
         run, address = "/runs/<run_id>", "/addresses/<bonnie_text:address>"
@@ -165,7 +165,7 @@ class RunViews:
         ]
 
     def health(self, caller: Caller) -> Json:
-        self._wiring.core.journal.check_health()
+        self._mount_context.runtime.journal.check_health()
         if is_short_of_threads():
             raise Overloaded(
                 "The system refuses to start a thread. Check the limits on processes and memory."
@@ -173,12 +173,14 @@ class RunViews:
         return {"ok": True, "status": "ready"}
 
     def info(self, caller: Caller) -> Json:
-        return present(agent=self._wiring.name, version=VERSION, channels=["http", *self._wiring.channels])
+        return drop_empty(
+            agent=self._mount_context.name, version=VERSION, channels=["http", *self._mount_context.channels]
+        )
 
     def list_runs(self, caller: Caller) -> Json:
         filters = {name: request.args.get(name, "") for name in (*_FILTERS, "after")}
         page, following = self._api.page(caller, limit=query_number("limit", 50), **filters)
-        return {"runs": [wire.listed_run(run) for run in page]} | present(next=following)
+        return {"runs": [wire.listed_run(run) for run in page]} | drop_empty(next=following)
 
     def start(self, caller: Caller) -> Response:
         body = read_body(wire.StartBody)
@@ -203,7 +205,7 @@ class RunViews:
     def _sent(self, body: wire.MessageBody, **first_turn: str) -> Sent:
         bridge = request.environ.get(BRIDGE_KEY)
         claimed = None
-        if body.auth and bridge is None and self._wiring.access.authenticator is None:
+        if body.auth and bridge is None and self._mount_context.access.authenticator is None:
             claim = json.loads(scrub(body.auth.model_dump_json()))
             claimed = Principal(**claim, verified=False)
         return Sent(
@@ -253,7 +255,7 @@ class RunViews:
             raise BadRequest("wait must be a number of seconds, 0 or more.")
         with may_wait() as waits:
             if waits:
-                return wire.run(self._api.wait(caller, run_id, min(float(wait), LONGEST_WAIT)))
+                return wire.run(self._api.wait(caller, run_id, min(float(wait), MAX_WAIT)))
         response = json_response(wire.run(self._api.get(caller, run_id)))
         response.headers["Retry-After"] = str(RETRY_SECONDS)
         return response
@@ -264,7 +266,7 @@ class RunViews:
     def stream(self, caller: Caller, run_id: str) -> Response:
         batches = self._api.events(caller, run_id, query_number("cursor", 0))
         chunks = chain.from_iterable(map(_in_chunks, batches))
-        return streamed(chunks, self._api.core.setup.limits.streams, "application/x-ndjson")
+        return streamed(chunks, self._api.runtime.config.limits.streams, "application/x-ndjson")
 
     def cancel(self, caller: Caller, run_id: str) -> Response:
         asked = self._api.cancel(caller, run_id, read_body(wire.CancelBody, optional=True).turn_id)
@@ -288,7 +290,7 @@ class RunViews:
     def submit(self, caller: Caller, run_id: str) -> Json:
         self._api.get(caller, run_id, "send")  # these routes look the run up before the body
         body = read_body(wire.SubmissionBody)
-        trace = present(
+        trace = drop_empty(
             **{name: scrub(request.headers.get(name, "")) for name in ("traceparent", "tracestate")}
         )
         options: Json = body.model_dump(exclude={"text"})

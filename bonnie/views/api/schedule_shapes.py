@@ -11,7 +11,7 @@ from bonnie import wire
 from bonnie.errors import BadRequest
 from bonnie.scheduling.definitions import Schedule
 from bonnie.scheduling.progress import Progress, Report
-from bonnie.values import Json, Run, present
+from bonnie.values import Json, Run, drop_empty
 
 MAX_TRIGGER_BODY = 64 * 1024
 
@@ -107,7 +107,7 @@ class ScheduleReply(TypedDict):
 
 
 def definition(schedule: Schedule) -> Json:
-    shape = present(
+    shape = drop_empty(
         name=schedule.name, cron=schedule.cron, time_zone=schedule.time_zone, revision=schedule.revision
     )
     shape["destination"] = {}
@@ -122,8 +122,8 @@ def occurrence(report: Report, may_read: Callable[[Run | None], bool] = lambda r
     saved, fire = report.occurrence, report.occurrence.fire
     fired = {"name": fire.name, "id": fire.id, "scheduled_at": wire.timestamp(fire.scheduled_at)}
     work = [_work(each, saved.state) for each in report.progress if may_read(each.run)]
-    shape = {"fire": fired | {"kind": fire.kind}} | present(revision=saved.revision, state=saved.state)
-    return shape | present(work=work) | {"prepared": saved.prepared} | present(error=saved.error)
+    shape = {"fire": fired | {"kind": fire.kind}} | drop_empty(revision=saved.revision, state=saved.state)
+    return shape | drop_empty(work=work) | {"prepared": saved.prepared} | drop_empty(error=saved.error)
 
 
 def _work(progress: Progress, occurrence_state: str) -> Json:
@@ -133,12 +133,12 @@ def _work(progress: Progress, occurrence_state: str) -> Json:
     delivered = "completed" in (progress.state, occurrence_state)  # its run may have been deleted since
     shape: dict[str, Any] = {
         "dispatch": {"key": work.key, "input": {"text": ""}, "destination": work.destination or {}},
-        "receipt": receipt | present(target=address.partition("/")[2]),
+        "receipt": receipt | drop_empty(target=address.partition("/")[2]),
         "reserved": True,
         "delivered": delivered,
     }
     is_retried = post is not None and post.state == "pending" and post.retry_at
-    return shape | present(
+    return shape | drop_empty(
         result=progress.result and _result(progress.result),
         error=not delivered and progress.error,
         retry_at=post and is_retried and wire.timestamp(datetime.fromtimestamp(post.retry_at, UTC)),

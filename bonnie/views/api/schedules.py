@@ -9,44 +9,46 @@ from bonnie.cron import Clock, Schedule
 from bonnie.errors import BadRequest, ConfigError, Forbidden, NotFound, Unauthenticated
 from bonnie.values import Destination, Json, Principal
 from bonnie.views.api import schedule_shapes
-from bonnie.views.routing import Route, Wiring, chat_channel, query_number, read_raw
+from bonnie.views.routing import MountContext, Route, chat_channel, query_number, read_raw
 
-LONGEST_HISTORY = 1000
+MAX_HISTORY = 1000
 USUAL_HISTORY = 100
 
 TriggerAuthorizer = Callable[[Principal, str], bool]
 
 
 def mount_schedules(
-    wiring: Wiring, schedules: Iterable[Schedule], trigger_authorizer: TriggerAuthorizer | None
+    mount_context: MountContext, schedules: Iterable[Schedule], trigger_authorizer: TriggerAuthorizer | None
 ) -> None:
     """Also for an agent with none, whose owner must fail what its former schedules left unfinished."""
     if trigger_authorizer is not None and not callable(trigger_authorizer):
         raise ConfigError("trigger_authorizer is not usable. Give a function of (principal, name).")
-    clock = Clock(wiring.core, schedules, partial(_locate, wiring))
-    wiring.core.services["schedules"] = clock
+    clock = Clock(mount_context.runtime, schedules, partial(_locate, mount_context))
+    mount_context.runtime.services["schedules"] = clock
     if clock.schedules:
-        wiring.clock = clock
-        wiring.routes += ScheduleViews(wiring, clock, trigger_authorizer).routes()
+        mount_context.clock = clock
+        mount_context.routes += ScheduleViews(mount_context, clock, trigger_authorizer).routes()
 
 
-def _locate(wiring: Wiring, destination: Destination) -> tuple[Destination, bool]:
+def _locate(mount_context: MountContext, destination: Destination) -> tuple[Destination, bool]:
     if not isinstance(destination, Destination) or not isinstance(destination.channel, str):
         raise BadRequest('The destination is not usable. Give one such as Destination("slack", "C0123").')
     if destination.channel.startswith("nats"):
         raise BadRequest("NATS cannot be a destination. Use a chat channel, or none for a background run.")
-    channel = chat_channel(wiring, destination)
+    channel = chat_channel(mount_context, destination)
     if destination.channel == "github" and not (destination.installation_id or channel.installation_id):
         raise BadRequest("GitHub needs an installation ID. Give installation_id= to Destination or GitHub.")
     return channel.checked(destination), channel.opens_threads
 
 
 class ScheduleViews:
-    def __init__(self, wiring: Wiring, clock: Clock, trigger_authorizer: TriggerAuthorizer | None) -> None:
-        self._api, self._clock, self._trigger_authorizer = wiring.api, clock, trigger_authorizer
+    def __init__(
+        self, mount_context: MountContext, clock: Clock, trigger_authorizer: TriggerAuthorizer | None
+    ) -> None:
+        self._api, self._clock, self._trigger_authorizer = mount_context.api, clock, trigger_authorizer
 
     def routes(self) -> list[Route]:
-        about_limit = f"The latest occurrences: 1 to {LONGEST_HISTORY}, by default {USUAL_HISTORY}."
+        about_limit = f"The latest occurrences: 1 to {MAX_HISTORY}, by default {USUAL_HISTORY}."
         return [
             Route(
                 "GET",
@@ -79,8 +81,8 @@ class ScheduleViews:
     def get_schedule(self, caller: Caller, name: str) -> Json:
         if name not in self._readable(caller):
             raise NotFound("There is no such schedule.")
-        if not 1 <= (limit := query_number("limit", USUAL_HISTORY)) <= LONGEST_HISTORY:
-            raise BadRequest(f"limit must be from 1 to {LONGEST_HISTORY}.")
+        if not 1 <= (limit := query_number("limit", USUAL_HISTORY)) <= MAX_HISTORY:
+            raise BadRequest(f"limit must be from 1 to {MAX_HISTORY}.")
         may_read = partial(self._api.may, caller, "read")
         return {
             "schedule": schedule_shapes.definition(self._clock.schedules[name]),
@@ -104,7 +106,9 @@ class ScheduleViews:
 
     def _may_trigger(self, caller: Caller, name: str) -> bool:
         rule = self._trigger_authorizer
-        return rule is not None and bool(self._api.core.setup.call_host(rule, caller.principal, name))
+        return rule is not None and bool(
+            self._api.runtime.config.call_user_code(rule, caller.principal, name)
+        )
 
     def _readable(self, caller: Caller) -> list[str]:
         """All, for a caller whom `authorize` lets read in general; else those that they may trigger."""

@@ -21,7 +21,7 @@ BRIEF_REST_SECONDS = 5
 BUSY = "This worker has its limit of streams and waiting callers. Try again soon."
 
 
-class _Places:
+class StreamSlots:
     """One for the process, because every agent in it draws on the same threads."""
 
     def __init__(self) -> None:
@@ -72,7 +72,7 @@ class _Places:
             self._held -= 1
 
 
-places = _Places()
+places = StreamSlots()
 
 
 @contextmanager

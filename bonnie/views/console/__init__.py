@@ -17,7 +17,7 @@ from bonnie.views.console.actions import Actions
 from bonnie.views.console.pages import Pages
 from bonnie.views.console.rendering import Page, render
 from bonnie.views.console.sessions import Sessions, Visitor
-from bonnie.views.routing import Wiring, error_response
+from bonnie.views.routing import MountContext, error_response
 
 PREFIX = "/bonnie/console"
 HEADERS = {
@@ -36,10 +36,10 @@ _KEPT_HEADERS = ("WWW-Authenticate", "Retry-After")
 View = Callable[..., Page | BaseResponse | str]
 
 
-def console_blueprint(wiring: Wiring) -> Blueprint:
+def console_blueprint(mount_context: MountContext) -> Blueprint:
     blueprint = Blueprint("console", __name__, url_prefix=PREFIX)
-    pages, actions = Pages(wiring), Actions(wiring)
-    console = _Console(wiring, pages)
+    pages, actions = Pages(mount_context), Actions(mount_context)
+    console = _Console(mount_context, pages)
     routes: list[tuple[str, str, View]] = [
         ("GET", "/", pages.runs),
         ("GET", "/runs/<run_id>", pages.run),
@@ -65,9 +65,9 @@ def console_blueprint(wiring: Wiring) -> Blueprint:
 
 
 class _Console:
-    def __init__(self, wiring: Wiring, pages: Pages) -> None:
-        self._wiring = wiring
-        self._sessions = Sessions(wiring.core.journal, wiring.access)
+    def __init__(self, mount_context: MountContext, pages: Pages) -> None:
+        self._mount_context = mount_context
+        self._sessions = Sessions(mount_context.runtime.journal, mount_context.access)
         self._pages = pages
 
     def guarded(self, view: View) -> Callable[..., BaseResponse]:
@@ -94,7 +94,7 @@ class _Console:
             return self._sessions.begin(forms.field("token").strip(), redirect(forms.way_back(), 303))
         except Exception as error:
             if isinstance(error, Unauthenticated):
-                self._wiring.core.strangers.count("console", API_REFUSALS[401])
+                self._mount_context.runtime.auth_failures.count("console", API_REFUSALS[401])
             return self._refused(error, None)
 
     def sign_out(self, caller: Caller) -> BaseResponse:
@@ -105,7 +105,7 @@ class _Console:
             return error.get_response()  # the host's authenticator sends the visitor to its own sign-in
         as_json = error_response(error)
         status, message = as_json.status_code, as_json.get_json()["error"]
-        if status == 401 and self._wiring.access.authenticator is not None:
+        if status == 401 and self._mount_context.access.authenticator is not None:
             has_tried = (request.endpoint or "").endswith(".sign_in")
             page = Page("sign_in", message=message if has_tried else "")
         else:
@@ -118,7 +118,7 @@ class _Console:
     def _shown(self, page: Page, visitor: Visitor | None, waiting_count: str = "") -> Response:
         html = render(
             page,
-            agent_name=self._wiring.name,
+            agent_name=self._mount_context.name,
             visitor=visitor,
             waiting_count=waiting_count,
             proofs=forms.proofs(visitor.csrf_token if visitor else ""),

@@ -7,14 +7,14 @@ from bonnie.errors import BadRequest, Conflict
 from bonnie.operations import trace
 from bonnie.values import Answer
 from bonnie.views.console.forms import field, way_back
-from bonnie.views.routing import Wiring
+from bonnie.views.routing import MountContext
 
 _VERDICTS = {"approve": True, "reject": False}
 
 
 class Actions:
-    def __init__(self, wiring: Wiring) -> None:
-        self._api = wiring.api
+    def __init__(self, mount_context: MountContext) -> None:
+        self._api = mount_context.api
 
     def start(self, caller: Caller) -> str:
         return url_for(".run", run_id=self._api.start(caller, Sent(text=field("text"))).run_id)

@@ -11,7 +11,7 @@ from bonnie.errors import BadRequest, Forbidden, TooLarge
 from bonnie.wire import MAX_BODY
 
 CSRF_FIELD = "bonnie_csrf"
-LARGEST_FORM = 3 * MAX_BODY + 4096  # a byte of text may be sent as three
+MAX_FORM = 3 * MAX_BODY + 4096  # a byte of text may be sent as three
 
 
 def accept(csrf_token: str | None) -> None:
@@ -19,7 +19,7 @@ def accept(csrf_token: str | None) -> None:
         raise Forbidden("This form was posted from another site, so nothing was done.")
     if request.content_length is None:  # a chunked body would be cut at the limit without any error
         raise BadRequest("A form needs a Content-Length.")
-    request.max_content_length = request.max_form_memory_size = LARGEST_FORM
+    request.max_content_length = request.max_form_memory_size = MAX_FORM
     try:
         is_too_large = len(field("text").encode()) > MAX_BODY
     except RequestEntityTooLarge:

@@ -15,15 +15,15 @@ from bonnie.operations import steps, timeline
 from bonnie.operations.settled import Settled, settled
 from bonnie.operations.trace import Filter, Trace
 from bonnie.operations.wording import excerpt
-from bonnie.runner.events.socket_relay import owner_answers
+from bonnie.runner.events.socket_relay import leader_answers
 from bonnie.runner.state import questions
 from bonnie.store import inbox, outbox, runs
 from bonnie.store.runs import RunRow
-from bonnie.store.transaction import Reader
+from bonnie.store.transaction import ReadTransaction
 from bonnie.values import Event, Json, Run, Suspend
 from bonnie.views.api.streams import streamed
 from bonnie.views.console.rendering import Page
-from bonnie.views.routing import Wiring, query_number
+from bonnie.views.routing import MountContext, query_number
 
 PAGE = 40
 RECORDS = 400  # of a transcript, at a time
@@ -47,8 +47,12 @@ class Question:
 
 
 class Pages:
-    def __init__(self, wiring: Wiring) -> None:
-        self._wiring, self._api, self._journal = wiring, wiring.api, wiring.core.journal
+    def __init__(self, mount_context: MountContext) -> None:
+        self._mount_context, self._api, self._journal = (
+            mount_context,
+            mount_context.api,
+            mount_context.runtime.journal,
+        )
 
     def count_waiting(self, caller: Caller) -> str:
         found, more = self._waiting(caller, "")
@@ -70,12 +74,12 @@ class Pages:
             chosen={name: value for name, value in chosen.items() if value},
             after=after,
             states=runs.STATES,
-            channels=["http", *self._wiring.channels],
+            channels=["http", *self._mount_context.channels],
         )
 
     def run(self, caller: Caller, run_id: str) -> Page:
         self._api.get(caller, run_id)
-        is_owned = owner_answers(self._journal.folder)
+        has_leader = leader_answers(self._journal.folder)
         with self._journal.read() as db:
             row = runs.get(db, run_id)
             run, until = row.view(), min(query_number("until", 0) or row.seq, row.seq)
@@ -97,9 +101,9 @@ class Pages:
             is_latest=until == row.seq,
             queued=queued,
             question=self._question(caller, row, asked_seq, heading),
-            stuck=[steps.of_post(post, is_owned).verdict for post in stuck],
+            stuck=[steps.of_post(post, has_leader).verdict for post in stuck],
             children=[child for child in children if self._api.may(caller, "read", child)],
-            stalled=steps.NO_OWNER if row.job and not is_owned else "",
+            stalled=steps.NO_LEADER if row.job and not has_leader else "",
             may=partial(self._api.may, caller),
         )
 
@@ -107,7 +111,7 @@ class Pages:
         """Lines that tell a run's page to load again, and the text of the reply that is being written."""
         # A live event bears the position of the record before it.
         batches = self._api.events(caller, run_id, max(query_number("seq", 0) - 1, 0))
-        limit = self._api.core.setup.limits.streams
+        limit = self._api.runtime.config.limits.streams
         return streamed(map(_news, batches), limit, "application/x-ndjson")
 
     def waiting(self, caller: Caller) -> Page:
@@ -171,11 +175,11 @@ class Pages:
             entries=entries,
             before=before,
             chosen={name: value for name, value in chosen.items() if value},
-            channels=["http", *self._wiring.channels],
+            channels=["http", *self._mount_context.channels],
         )
 
     def schedules(self, caller: Caller) -> Page:
-        if (clock := self._wiring.clock) is None:
+        if (clock := self._mount_context.clock) is None:
             return Page("schedules", schedules=[])
         self._api.require(caller, "read", None)  # as the schedule routes do
         listed = [
@@ -196,7 +200,7 @@ def _shown_keys() -> list[str]:
     return list(dict.fromkeys(keys))[: 2 * PAGE]
 
 
-def _settled_card(db: Reader, key: str) -> Question | None:
+def _settled_card(db: ReadTransaction, key: str) -> Question | None:
     if not (parts := re.fullmatch(r"(\d{1,9}):([!-~]+)", key, re.ASCII)) or not (
         row := runs.find(db, parts[2])
     ):
@@ -210,7 +214,7 @@ def _settled_card(db: Reader, key: str) -> Question | None:
     return Question(run, seq, asked, _heading(db, run), found.question["asked_at"], settled=found)
 
 
-def _heading(db: Reader, run: Run) -> str:
+def _heading(db: ReadTransaction, run: Run) -> str:
     """A run's title, or else how it began."""
     if run.title:
         return excerpt(run.title)

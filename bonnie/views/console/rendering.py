@@ -15,7 +15,7 @@ from markupsafe import Markup, escape
 from bonnie.markdown import BoundedMarkdown, TooComplex
 from bonnie.operations import wording
 
-LONGEST_MARKDOWN = 30_000  # characters; a longer text is shown as it was written
+MAX_MARKDOWN = 30_000  # characters; a longer text is shown as it was written
 
 _AS_WRITTEN = Markup(
     '<p class="meta">This reply is {}, so it is shown as it was written.</p>'
@@ -82,8 +82,8 @@ def argument_rows(arguments: str | dict[str, Any] | None) -> list[tuple[str, str
 
 
 def markdown(text: str) -> Markup:
-    if len(text) > LONGEST_MARKDOWN:
-        return _AS_WRITTEN.format(f"over {LONGEST_MARKDOWN:,} characters long", text)
+    if len(text) > MAX_MARKDOWN:
+        return _AS_WRITTEN.format(f"over {MAX_MARKDOWN:,} characters long", text)
     return _converted(text)
 
 

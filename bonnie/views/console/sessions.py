@@ -18,7 +18,7 @@ from bonnie.journal import Journal
 from bonnie.views.access import Access
 
 SESSION_SECONDS = 12 * 3600
-LONGEST_TOKEN = 2800  # encrypted, it must fit in a cookie
+MAX_TOKEN = 2800  # encrypted, it must fit in a cookie
 _KEY = "console_key"
 
 
@@ -50,8 +50,8 @@ class Sessions:
         return Visitor(caller, proof, has_session=bool(cookie))
 
     def begin(self, token: str, response: Response) -> Response:
-        if not token.isprintable() or not 0 < len(token.encode()) <= LONGEST_TOKEN:
-            raise Unauthenticated(f"A token is one line of 1 to {LONGEST_TOKEN} characters.")
+        if not token.isprintable() or not 0 < len(token.encode()) <= MAX_TOKEN:
+            raise Unauthenticated(f"A token is one line of 1 to {MAX_TOKEN} characters.")
         self._caller_with(token.encode())
         response.set_cookie(
             self._cookie,
@@ -82,8 +82,8 @@ class Sessions:
 
     def _key(self) -> bytes:
         with self._journal.read() as db:
-            key: str | None = db.fact(_KEY)
+            key: str | None = db.get_meta(_KEY)
         if key is None:
             with self._journal.transaction(urgent=True) as tx:
-                tx.set_fact(_KEY, key := tx.fact(_KEY) or Fernet.generate_key().decode())
+                tx.set_meta(_KEY, key := tx.get_meta(_KEY) or Fernet.generate_key().decode())
         return key.encode()
