@@ -46,5 +46,5 @@ class Views:
         )
 
     def _authenticate(self, request: Any) -> Principal:
-        principal: Principal = self._setup.call_host(self._authenticator, request._get_current_object())
+        principal: Principal = self._setup.call_user_code(self._authenticator, request._get_current_object())
         return principal
