@@ -5,7 +5,10 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import pairwise
 from typing import TYPE_CHECKING
+
+from bonnie.platforms import literals
 
 if TYPE_CHECKING:
     from markdown_it import MarkdownIt
@@ -21,6 +24,9 @@ _LIVE = rf"{_AT}|&(?:#0*64|#[xX]0*40|commat);|<(?!https?://)(?=[A-Za-z/!?])|!(?=
 _CODE_SPAN = r"(?<![`\\])(`{1,8})(?!`)[^\n]{1,1000}?(?<!`)\2(?!`)"
 _LIVE_ANYWHERE = re.compile(_LIVE)
 _LIVE_IN_PROSE = re.compile(f"({_CODE_SPAN}|{_URL})|{_LIVE}")
+_NOT_PROSE = re.compile(rf"{_CODE_SPAN.replace('2', '1')}|{literals.URL}|\]\([^\s)]*\)|<[^\s<>]*>")
+# Slack formats what stands between two marks, and has no way to escape one.
+_SLACK_OPENING = re.compile(r"(?<![^\W_])[*_~](?=\S)")
 _HAS_MARKUP = re.compile(r"[^\w ,.?!:;'\"()/%$-]|_|^\W|^\d+[.)]| $")
 
 
@@ -30,7 +36,7 @@ def _parser(*, as_github: bool = False) -> "MarkdownIt":
 
     parser = BoundedMarkdown("commonmark", {"html": as_github}).enable(["table", "strikethrough"])
     # A link's definition may land in another message than its use, so it is left as text.
-    return parser if as_github else parser.disable("reference")
+    return parser if as_github else parser.disable("reference").use(literals.plugin)
 
 
 def _parse(markdown: str, *, as_github: bool = False) -> "list[Token] | None":
@@ -49,6 +55,7 @@ def without_mentions(text: str) -> str:
 
 def inert_markdown(markdown: str) -> str:
     """Markdown as it was written, but with no mention, HTML or image that loads by itself."""
+    markdown = _with_literals_as_code(markdown)
     if not _LIVE_ANYWHERE.search(markdown):
         return markdown
     tokens, lines = _parse(markdown, as_github=True), markdown.split("\n")
@@ -62,6 +69,26 @@ def inert_markdown(markdown: str) -> str:
     # Code was spared by a guess. If the parser disagrees with it, nothing is spared.
     tokens = _parse(defused, as_github=True)
     return _LIVE_ANYWHERE.sub(_defused, markdown) if tokens is None or _has_live(tokens) else defused
+
+
+def _with_literals_as_code(markdown: str) -> str:
+    if not literals.positions(markdown):
+        return markdown
+    lines = markdown.split("\n")
+    for token in _parse(markdown) or ():
+        if token.type in ("paragraph_open", "heading_open") and token.map:
+            first, end = token.map
+            lines[first:end] = _outside(_NOT_PROSE, "\n".join(lines[first:end]), literals.as_code).split("\n")
+    return "\n".join(lines)
+
+
+def _outside(spared: re.Pattern[str], text: str, change: Callable[[str], str]) -> str:
+    """Change the text between the matches, unless a lone backtick leaves in doubt what is code."""
+    edges = [0, *(edge for match in spared.finditer(text) for edge in match.span()), len(text)]
+    pieces = [text[start:end] for start, end in pairwise(edges)]
+    if not any("`" in piece for piece in pieces[::2]):
+        pieces[::2] = map(change, pieces[::2])
+    return "".join(pieces)
 
 
 def _defused(match: re.Match[str]) -> str:
@@ -80,6 +107,7 @@ def _has_live(tokens: Sequence["Token"]) -> bool:
 
 def discord_markdown(markdown: str) -> str:
     """Discord reads Markdown itself, all but tables. Its pings are switched off in the request."""
+    markdown = _with_literals_as_code(markdown)
     if "|" not in markdown:
         return markdown
     lines = markdown.split("\n")
@@ -104,6 +132,8 @@ class _Dialect:
     block: Callable[[str, str], str]  # of code and its language
     link: Callable[[str, str], str]  # of an address and a rendered label
     quote: Callable[[str], str]
+    prose: Callable[[str, str], str] | None = None  # for `text`, given the marks that follow it
+    gap: str = ""  # goes between a tag and a letter, where tags work only at a word's edge
 
 
 def _escape(text: str) -> str:
@@ -116,8 +146,25 @@ def _telegram_block(code: str, language: str) -> str:
     return f'<pre><code class="language-{language}">{_escape(code)}</code></pre>'
 
 
+def _slack_prose(text: str, later_marks: str) -> str:
+    """A word becomes code if its mark would pair with another, here or later in the paragraph."""
+    masked = re.sub(literals.URL, lambda url: "x" * len(url[0]), text)
+    starts = set()
+    for opening in _SLACK_OPENING.finditer(masked):
+        closing = re.compile(rf"(?<=\S){re.escape(opening[0])}(?![^\W_])")
+        if opening[0] in later_marks or closing.search(masked, opening.end() + 1, opening.end() + 500):
+            starts.add(opening.start())
+
+    def kept(word: re.Match[str]) -> str:
+        return word[0] if starts.isdisjoint(range(*word.span())) or "`" in word[0] else f"`{word[0]}`"
+
+    return _escape(re.sub(r"\S+", kept, text) if starts else text)
+
+
 _SLACK = _Dialect(
+    gap=GAP,
     text=_escape,
+    prose=_slack_prose,
     tags={"strong": ("*", "*"), "em": ("_", "_"), "s": ("~", "~")},
     code=lambda code: f"`{_escape(code)}`",
     block=lambda code, language: f"```\n{_escape(_without_fences(code))}\n```",
@@ -178,7 +225,7 @@ def _container(token: "Token", children: list[str], dialect: _Dialect, lines: li
         return text if start in text else f"{start}{text}{end}"
     if token.type == "list_item_open":
         is_code = "```" in text or "<pre>" in text  # indenting would change it
-        return (f"{token.info}. " if token.info else "• ") + (
+        return (f"{token.info}{token.markup} " if token.info else "• ") + (
             text if is_code else text.replace("\n", "\n    ")
         )
     return text
@@ -198,7 +245,9 @@ def _leaf(token: "Token", dialect: _Dialect) -> str:
 def _inline(tokens: Sequence["Token"], dialect: _Dialect, *, in_link: bool = False) -> str:
     pieces: list[str] = []
     links: list[tuple[Token, int]] = []
-    for token in tokens:
+    shown = [dialect.tags.get(token.tag, (token.content,))[0] for token in tokens]
+    last = {mark: at for at, text in enumerate(shown) for mark in "*_~" if mark in text}
+    for at, token in enumerate(tokens):
         if token.type == "link_open":
             links.append((token, len(pieces)))
         elif token.type == "link_close":
@@ -210,10 +259,21 @@ def _inline(tokens: Sequence["Token"], dialect: _Dialect, *, in_link: bool = Fal
         elif token.type == "code_inline":
             pieces.append(dialect.code(token.content))
         elif token.tag in dialect.tags:
-            pieces.append(dialect.tags[token.tag][token.nesting < 0])
+            start_tag, end_tag = dialect.tags[token.tag]
+            if token.nesting > 0:
+                pieces.append(dialect.gap * _is_letter(tokens[at - 1].content[-1:] if at else "") + start_tag)
+            else:
+                following = tokens[at + 1].content[:1] if at + 1 < len(tokens) else ""
+                pieces.append(end_tag + dialect.gap * _is_letter(following))
+        elif token.type == "text" and dialect.prose:
+            pieces.append(dialect.prose(token.content, "".join(mark for mark in last if last[mark] > at)))
         else:
             pieces.append("\n" if token.type.endswith("break") else dialect.text(token.content))
     return "".join(pieces)
+
+
+def _is_letter(character: str) -> bool:
+    return character.isalnum() or not character.isascii()
 
 
 def _link(token: "Token", label: str, dialect: _Dialect, is_nested: bool) -> str:

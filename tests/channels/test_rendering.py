@@ -85,6 +85,66 @@ def test_markdown_becomes_the_platforms_markup(markdown, slack, telegram):
     assert (markup.slack_mrkdwn(markdown), markup.telegram_html(markdown)) == (slack, telegram)
 
 
+names = st.sampled_from(["a", "b2", "_old", "__init__", ".config", "x_y", "v1.2", "end_"])
+steps = st.lists(names, min_size=1, max_size=3)
+operands = st.sampled_from(["2", "10", "x", "(a+b)"])
+terms = st.one_of(
+    st.builds(lambda root, parts: root + "\\".join(parts), st.sampled_from(["C:\\", "\\\\host\\"]), steps),
+    st.builds(
+        lambda root, parts: f"{root}{'/'.join(parts)}.py", st.sampled_from(["/src/", "https://a.io/"]), steps
+    ),
+    st.builds(str.join, st.sampled_from(["*", " * ", "/", "^"]), st.lists(operands, min_size=2, max_size=4)),
+    st.sampled_from(
+        ["2**10", "x**2", "*.py", "src/**/*.js", "__main__", "\\d+\\.\\d+", "价格*数量*折扣", "周五休息。"]
+    ),
+)
+code = st.text("ab*_~\\&<>[]#", min_size=1, max_size=6)
+# Each is the Markdown, and what it says.
+phrases = st.one_of(
+    terms.map(lambda term: (term, term)),
+    code.map(lambda text: (f"`{text}`", text)),
+    st.sampled_from([("**bold**", "bold"), ("*so*", "so"), ("and", "and")]),
+)
+
+
+def shown_by_slack(mrkdwn):
+    pieces = re.split(r"(`[^`]+`|https?://\S+)", mrkdwn)
+    masked = "".join("\0" if at % 2 else piece for at, piece in enumerate(pieces))
+    text = re.sub(r"(?<![^\W_])([*_~])(?=\S)(.*?\S)\1(?![^\W_])", r"\2", masked)
+    for piece in pieces[1::2]:
+        text = text.replace("\0", piece.strip("`"), 1)
+    return html.unescape(text)
+
+
+def shown_by_telegram(markup):
+    return html.unescape(re.sub("<[^>]*>", "", markup))
+
+
+def shown_as_markdown(markdown):
+    linked = re.sub(r"https?://\S+", r"<\g<0>>", markdown)  # as both platforms do, before any emphasis
+    return shown_by_telegram(MarkdownIt().renderInline(linked))
+
+
+@pytest.mark.parametrize(
+    ("render", "shown"),
+    list(
+        zip(RENDERERS, [shown_by_slack, shown_by_telegram, shown_as_markdown, shown_as_markdown], strict=True)
+    ),
+)
+@given(st.lists(phrases, min_size=1, max_size=5))
+@example([(text, text) for text in ("C:\\work\\.config\\_old", "https://git.example/pkg/__init__.py")])
+def test_rendering_never_changes_what_the_text_says(render, shown, pieces):
+    written, said = (" ".join(["See", *each]) for each in zip(*pieces, strict=True))
+    assert shown(render(written)).replace(markup.GAP, "") == said
+
+
+def test_paths_are_sent_as_they_are_and_bold_needs_no_spaces():
+    text = "C:\\work\\.config\\_old and https://git.example/pkg/__init__.py"
+    assert markup.slack_mrkdwn(text) == markup.telegram_html(text) == text
+    assert markup.telegram_html("**提醒：**周五休息。") == "<b>提醒：</b>周五休息。"
+    assert markup.slack_mrkdwn("**提醒：**周五休息。") == "*提醒：*\u200b周五休息。"
+
+
 def test_discord_gets_a_table_as_code():
     assert markup.discord_markdown("**a**\n\na|b\n-|-\n1|2\n\nc") == "**a**\n\n```\na|b\n-|-\n1|2\n```\n\nc"
 
