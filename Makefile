@@ -2,14 +2,25 @@ PYTHON ?= python3
 BIN := .venv/bin
 PORT ?= 8080
 KILLS ?= 100
+# More workers than two cores, because the tests spend much of their time waiting.
+PYTEST := $(BIN)/pytest -q -n 4 --dist worksteal
 
-.PHONY: run test lint system-packages crash bench load fuzz llama
+.PHONY: run quick test test-all pytest-gate pytest-all lint system-packages crash bench load fuzz llama
 
 run: .venv/installed
 	$(BIN)/bonnie serve --addr 127.0.0.1:$(PORT)
 
-test: lint system-packages
-	$(BIN)/pytest -q -n 3
+quick: .venv/installed-dev
+	$(PYTEST) --tier quick
+
+test: .venv/installed-dev system-packages
+	@$(MAKE) --no-print-directory -j 2 lint pytest-gate
+
+test-all: .venv/installed-dev system-packages
+	@$(MAKE) --no-print-directory -j 2 lint pytest-all
+
+pytest-gate pytest-all:
+	$(PYTEST) --tier $(@:pytest-%=%)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

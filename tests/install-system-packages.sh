@@ -5,6 +5,8 @@ missing=""
 for pair in nats-server:nats-server bwrap:bubblewrap chromium:chromium nginx:nginx-light jq:jq curl:curl git:git; do
     command -v "${pair%%:*}" >/dev/null || missing="$missing ${pair##*:}"
 done
+# Debian keeps PostgreSQL's server programs off the PATH.
+command -v initdb >/dev/null || ls /usr/lib/postgresql/*/bin/initdb >/dev/null 2>&1 || missing="$missing postgresql"
 [ -z "$missing" ] && exit 0
 
 sudo=""
