@@ -1,9 +1,12 @@
+import gc
 import os
 import threading
+from functools import cache
 
 import pytest
 from hypothesis import settings
 from support import Api, Gunicorn
+from werkzeug.routing import Rule
 from werkzeug.serving import WSGIRequestHandler, make_server
 
 from bonnie import redaction
@@ -24,6 +27,24 @@ _SETTINGS = (
     "ANTHROPIC_",
     "AZURE_",
 )
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks every module and every test
+
+
+@pytest.fixture(scope="session", autouse=True)
+def lazy_url_builders():
+    """Werkzeug compiles two URL builders for each route, which is nearly half the cost of a small test."""
+    compile_builder = Rule._compile_builder
+
+    def compile_when_used(rule, append_unknown=True):
+        builder = cache(lambda: compile_builder(rule, append_unknown))
+        return lambda *arguments, **values: builder()(*arguments, **values)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Rule, "_compile_builder", compile_when_used)
+        yield
 
 
 @pytest.fixture(autouse=True)

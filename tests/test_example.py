@@ -17,6 +17,7 @@ def server(gunicorn, tmp_path):
     return gunicorn((ROOT / "app.py").read_text(), "--threads", "8")
 
 
+@pytest.mark.gate
 def test_a_visit_to_the_help_desk(server):
     api = server.start()
     found = api.say("Where is order 1042?")["response"]

@@ -5,7 +5,7 @@ gate   Those, and the tests marked `gate`.
 all    Everything.
 
 A test gets the `process` marker by itself when its code, its fixtures or the helpers that they use
-mention a way to start a process.
+mention a way to start a process. Mark it by hand when only Bonnie starts one, as the shell tool does.
 """
 
 import inspect

@@ -32,6 +32,7 @@ def test_a_file_reaches_the_model(fake, start, text):
     assert received(bot) == (text or "(no text)", [SALES])
 
 
+@pytest.mark.any_platform
 def test_the_download_follows_the_acknowledgement_and_survives_a_restart(fake, start):
     bot = start(fake)
     message = fake.message("Sum it", files=[SALES])

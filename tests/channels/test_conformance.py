@@ -27,6 +27,7 @@ def test_a_message_is_answered_where_it_was_sent(fake, start):
     assert run.title == "Is 1 + 1 two?"
 
 
+@pytest.mark.any_platform
 def test_the_acknowledgement_waits_for_no_model_and_no_platform(fake, start):
     thinking = threading.Event()
     bot = start(fake, thinking, "done")
@@ -99,6 +100,7 @@ def test_credentials_come_from_a_dot_env_file_unless_the_code_gives_them(fake, s
     assert fake.wait_for(1)[0].text == "re: hello"
 
 
+@pytest.mark.any_platform
 def test_receive_only_runs_the_turn_and_posts_nothing(fake, start):
     settings = {key: None for key in POSTING if key in fake.settings} | {"receive_only": True}
     bot = start(fake, channel=settings | ({"username": fake.username} if fake.name == "telegram" else {}))
@@ -112,11 +114,13 @@ def test_receive_only_runs_the_turn_and_posts_nothing(fake, start):
 @pytest.mark.parametrize(
     "setting", [{"turn_policy": "later"}, {"allow": "U1"}, {"path": "/<x>"}, {"api_url": "x"}]
 )
+@pytest.mark.any_platform
 def test_a_wrong_setting_is_named(fake, make_agent, setting):
     with pytest.raises(ConfigError, match=f"(?i){next(iter(setting))}"):
         make_agent(channels=[channel_of(fake.name, **fake.settings | setting)])
 
 
+@pytest.mark.any_platform
 def test_the_path_is_a_setting(fake, start):
     start(fake, channel={"path": "/hooks/in"})
     assert fake.say("hello").status == 404
@@ -135,6 +139,7 @@ def test_a_shared_conversation_keeps_its_history_and_names_each_speaker(fake, st
 
 
 @pytest.mark.parametrize(("policy", "replies"), [("steer", ["re: two"]), ("queue", ["first", "re: two"])])
+@pytest.mark.any_platform
 def test_a_message_during_a_turn_follows_the_policy(fake, start, policy, replies):
     thinking = threading.Event()
     bot = start(fake, thinking, "first", echo, channel={"turn_policy": policy})
@@ -169,6 +174,7 @@ def test_the_five_controls_reply_in_the_conversation(fake, start):
     assert [run.state for run in bot.runs] == ["retired", "completed"]
 
 
+@pytest.mark.any_platform
 def test_cancel_stops_the_turn(fake, start):
     bot = start(fake, threading.Event())
     target = fake.say("think").target
@@ -179,6 +185,7 @@ def test_cancel_stops_the_turn(fake, start):
 
 
 @pytest.mark.parametrize("form", ["ids", "names", "function"])
+@pytest.mark.any_platform
 def test_allow_keeps_others_out(fake, start, form):
     friend = fake.users[1]
     allow = {"ids": [friend], "names": {f"{fake.name}:{friend}"}, "function": lambda who: who.id == friend}
@@ -191,12 +198,14 @@ def test_allow_keeps_others_out(fake, start, form):
     assert b"let me in" not in bot.saved_bytes()
 
 
+@pytest.mark.any_platform
 def test_an_allow_function_that_raises_acknowledges_nothing(fake, start):
     bot = start(fake, channel={"allow": lambda who: 1 / 0})
     assert fake.say("hello").status == 500
     assert (bot.runs, bot.reasons) == ([], ["The channel's allow function raised ZeroDivisionError."])
 
 
+@pytest.mark.any_platform
 def test_a_full_inbox_refuses_and_the_retry_is_answered(fake, start):
     thinking = threading.Event()
     bot = start(fake, thinking, echo, limits=Limits(inbox=1))
@@ -212,6 +221,7 @@ def test_a_full_inbox_refuses_and_the_retry_is_answered(fake, start):
     assert fake.wait_for(1, refused.target)[0].text == "re: two"
 
 
+@pytest.mark.any_platform
 def test_a_failure_is_told_without_its_detail(fake, start):
     bot = start(fake, ModelError("db.internal refused the password"))
     fake.say("hello")

@@ -58,6 +58,7 @@ def test_the_platforms_own_wait_is_kept_across_a_restart(fake, start):
     assert fake.wait_for(1, target)[0].text == "re: hello"
 
 
+@pytest.mark.any_platform
 def test_an_unreachable_platform_is_no_reason_for_a_mark(fake, start):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
@@ -129,6 +130,7 @@ def test_a_slow_post_that_a_reload_cuts_off_is_not_sent_again(fake, start, monke
     assert fake.texts() == ["re: hello"] and len(sends()) == 1
 
 
+@pytest.mark.any_platform
 def test_a_backlog_drains_in_order_and_holds_up_no_other_conversation(fake, start):
     bot = start(fake, channel={"turn_policy": "queue"})
     stuck = fake.conversation()
@@ -153,6 +155,7 @@ def test_a_long_reply_is_split_with_nothing_dropped(fake, start):
     assert all("```" in text or "<pre>" in text for text in fake.texts() if "😀" in text)
 
 
+@pytest.mark.any_platform
 def test_a_restart_goes_on_from_the_first_part_without_a_receipt(fake, start):
     reply, count = long_reply(fake)
     fake.rate = (2, 3600)

@@ -51,6 +51,7 @@ def test_an_approval_is_answered_in_text_and_shows_who_decided(fake, asked, done
     assert question.buttons == {}
 
 
+@pytest.mark.any_platform
 def test_talk_from_someone_who_may_not_decide_leaves_the_question_open(fake, asked, done):
     bot, question = asked
     fake.say("approve", to=question.target)
@@ -155,6 +156,7 @@ def test_a_calls_arguments_are_shown_exactly(fake, start, done):
     assert fake.pings == []
 
 
+@pytest.mark.any_platform
 def test_an_answer_from_outside_the_chat_is_followed_by_a_reply_in_it(fake, start, done):
     bot = start(fake, tools=[refund_tool(done)])
     target = fake.say("refund 7").target
@@ -165,6 +167,7 @@ def test_an_answer_from_outside_the_chat_is_followed_by_a_reply_in_it(fake, star
     assert "token:operator" in "".join(fake.texts(target)) and fake.texts(target)[-1] == "result: refunded"
 
 
+@pytest.mark.any_platform
 def test_an_expired_approval_says_so(fake, start, done):
     start(fake, tools=[refund_tool(done, expires=0.2)])
     fake.say("refund 7")
@@ -201,6 +204,7 @@ def test_a_request_from_elsewhere_is_approved_in_text(fake, notified, done):
     assert not getattr(fake, "loading", None)
 
 
+@pytest.mark.any_platform
 def test_among_several_requests_an_answer_needs_the_number(fake, notified, done):
     bot, place, request = notified
     request(7), request(8), request(9)

@@ -21,6 +21,8 @@ def unrepeated(fake):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.gate
+@pytest.mark.any_platform
 def test_a_reply_in_two_parts_arrives_once(name):
     count = {"github": 11_000, "discord": 500}.get(name, 900)
     text = " ".join(f"w{number}" for number in range(count))
@@ -40,6 +42,8 @@ def test_a_reply_in_two_parts_arrives_once(name):
 
 
 @pytest.mark.parametrize("name", NAMES[:4])
+@pytest.mark.gate
+@pytest.mark.any_platform
 def test_an_approved_call_runs_once(name):
     def scenario(server):
         with fake_of(name, rate=None) as fake:
@@ -71,6 +75,7 @@ def test_a_polled_update_is_answered_once():
     sweep(partial(crashing_bot, platform="telegram"), scenario)
 
 
+@pytest.mark.gate
 def test_a_slack_hand_off_opens_one_thread():
     def scenario(server):
         with fake_of("slack") as slack:
@@ -97,6 +102,8 @@ def handing_off(journal, **settings):
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.gate
+@pytest.mark.any_platform
 def test_a_call_that_a_crash_cut_off_is_put_to_the_conversation(name, crash_server):
     with fake_of(name, rate=None) as fake:
         server = crash_server(partial(crashing_bot, platform=name, **fake.settings))

@@ -112,6 +112,7 @@ def test_session_at_a_terminal(desk, terminal):
         assert sequence not in seen.getvalue()
 
 
+@pytest.mark.gate
 def test_keys_typed_before_a_question_do_not_answer_it(desk, terminal):
     desk.api.begin("hold", address="tui-default")
     desk.holding.wait(60)

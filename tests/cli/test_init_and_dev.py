@@ -25,6 +25,7 @@ def is_refused(url):
     return False
 
 
+@pytest.mark.gate
 def test_new_agent_answers_and_streams_under_plain_gunicorn(gunicorn, tmp_path):
     assert bonnie("init", "my bot").stdout.endswith("cd 'my bot'\n  bonnie dev\n")
     Path("my bot/.env").write_text(Path("my bot/.env.example").read_text())

@@ -24,6 +24,8 @@ from bonnie import (
     owner_only,
 )
 
+pytestmark = pytest.mark.gate
+
 FLOOR = {"type": "object", "properties": {"floor": {"type": "integer"}}, "required": ["floor"]}
 
 

@@ -191,6 +191,7 @@ def test_environment_wins_over_the_env_file(serve, monkeypatch):
     assert serve().as_user("from-the-environment").get("/info").ok
 
 
+@pytest.mark.gate
 def test_importing_opens_no_journal_and_starts_no_thread(tmp_path):
     program = (
         "import bonnie, threading; bonnie.Bonnie(model='demo').create_app(); print(threading.active_count())"

@@ -52,6 +52,7 @@ def test_any_worker_serves_and_one_executes(gunicorn, arguments):
     assert len(replies) == 1
 
 
+@pytest.mark.gate
 def test_question_survives_a_kill(gunicorn):
     server = gunicorn(APP, "--threads", "8")
     run_id = server.start().say("ask")["run_id"]
@@ -67,6 +68,7 @@ def test_question_survives_a_kill(gunicorn):
     ]
 
 
+@pytest.mark.gate
 def test_another_worker_takes_over_a_killed_owner(gunicorn):
     server = gunicorn(APP, "--threads", "8", "-w", "2")
     api = server.start()
@@ -77,6 +79,7 @@ def test_another_worker_takes_over_a_killed_owner(gunicorn):
     assert len(entered()) == 1
 
 
+@pytest.mark.gate
 def test_reload_ends_streams_and_lets_the_tool_finish(gunicorn):
     server = gunicorn(APP, "--threads", "8")
     api = server.start()

@@ -39,6 +39,7 @@ def make_run(port, journal):
 
 
 @pytest.mark.skipif(not shutil.which("jq"), reason="needs jq: apt-get install jq")
+@pytest.mark.gate
 def test_first_reply_and_a_refund_that_survives_a_kill(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

@@ -92,6 +92,7 @@ def test_tool_wrongly_declared_safe_to_repeat_is_caught():
         ("skip_approval", "refund 1", "unapproved: refund"),
     ],
 )
+@pytest.mark.gate
 def test_faulty_runner_is_caught(fault, text, finding):
     with pytest.raises(BrokenPromise, match=finding):
         sweep(partial(faulty_agent, fault=fault), saying(text))

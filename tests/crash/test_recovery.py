@@ -14,6 +14,8 @@ from pydantic import Field
 from bonnie import Approval, ToolContext, tool
 from bonnie.testing import effect, pause
 
+pytestmark = pytest.mark.gate
+
 RUNS = "/bonnie/v1/runs"
 
 

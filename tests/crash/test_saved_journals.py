@@ -58,6 +58,7 @@ def test_it_reads_as_it_did_when_it_was_saved(name, tmp_path, monkeypatch):
 
 
 @each_journal
+@pytest.mark.gate
 def test_its_unfinished_work_goes_on(name, crash_server):
     server = crash_server(with_slack)
     at = {run.get("address"): run["run_id"] for run in restore(name, server.journal)["/runs"]["runs"]}

@@ -172,6 +172,7 @@ def cancel_owned(server):
         *(wide_tree, deep_tree, cancel_owned),
     ],
 )
+@pytest.mark.gate
 def test_promises_hold_at_every_kill_point(scenario, record_property):
     report = sweep(partial(make_agent, turns=1), scenario)
     record_property("kills", report.kills)

@@ -9,6 +9,8 @@ from support import until
 from bonnie import ConfigError, NatsTasks, ToolContext
 from bonnie.testing import call, last_said
 
+pytestmark = pytest.mark.gate
+
 SUBJECTS = {"subject": "tasks", "answer_subject": "answers", "result_subject": "results"}
 
 

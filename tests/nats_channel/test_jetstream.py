@@ -25,6 +25,8 @@ from bonnie import Approval, NatsTasks, Principal, ToolContext, tool
 from bonnie.store import nats_tasks
 from bonnie.testing import call, last_said
 
+pytestmark = pytest.mark.gate
+
 
 def test_a_result_is_the_contracts_to_the_byte_and_the_task_is_acknowledged(start, plain, results):
     agent = start("Done.")

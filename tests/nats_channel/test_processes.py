@@ -144,6 +144,7 @@ def test_the_task_of_a_killed_agent_starts_afresh_on_the_other(launch, plain, br
     assert charges() == ["a1 t", "a2 t"] and results.empty()
 
 
+@pytest.mark.gate
 def test_under_gunicorn_one_worker_subscribes_and_another_takes_over(gunicorn, broker, plain):
     os.environ.update(NATS_URL=broker.url, AGENT="a1")
     results = plain.listen("shop.results")
@@ -163,6 +164,7 @@ def fleet_member(journal, url, root):
     return Bonnie(journal=journal, model=ScriptedModel(script), tools=TOOLS, channels=[channel])
 
 
+@pytest.mark.gate
 def test_a_kill_anywhere_from_delivery_to_ack_loses_nothing_and_repeats_nothing(broker, plain):
     roots = (f"pass{number}" for number in itertools.count())
 

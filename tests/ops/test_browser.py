@@ -63,6 +63,7 @@ def tab_to(page, name):
     raise AssertionError(f"Tab never reaches {name}")
 
 
+@pytest.mark.gate
 def test_sign_in_chat_and_approve_by_keyboard_under_a_prefix(make_agent, listen, visit):
     refunds, model, host = [], Hesitant(call("refund", cents=5), "It is **done**."), Flask("host")
     tools = [refund_tool(refunds, approvers=["token:operator"])]

@@ -234,6 +234,7 @@ def test_it_works_inside_a_host_with_its_own_csrf_protection(make_agent, listen)
     assert console.post("chat", text="Hi", csrf_token=hosts_proof).status_code == 303
 
 
+@pytest.mark.slow
 def test_pages_stay_small_with_100_000_runs(serve):
     api = serve(last_said, console=True)
     api.say("needle")

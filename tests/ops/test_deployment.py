@@ -103,6 +103,7 @@ def behind_nginx(tmp_path, monkeypatch):
         process.wait()
 
 
+@pytest.mark.gate
 def test_the_nginx_site_streams_and_carries_the_console(serve, behind_nginx):
     gate = threading.Event()
     direct = serve(gate, "Hello", lambda prompt: "Again", authenticator=bearer_token(TOKEN), console=True)

@@ -68,6 +68,7 @@ def test_delete_leaves_no_byte_of_a_conversation(slack_bot, slack, tmp_path):
     assert "zebra again" not in str(api.model.prompts[-1].messages)  # Slack itself still has the rest
 
 
+@pytest.mark.slow
 def test_delete_leaves_no_stray_copy_in_pages_that_were_shared(tmp_path):
     """Without the vacuum, a few of these leave a row's copy in the unused part of a page."""
     journal, chance = Journal(tmp_path / "journal"), random.Random(1)

@@ -2,6 +2,7 @@
 
 from datetime import timedelta
 
+import pytest
 from schedule_support import ENDED, moment
 
 from bonnie import Bonnie, Destination, Schedule, Slack, cron
@@ -60,6 +61,7 @@ def test_a_report_has_one_turn_and_arrives():
     assert sweep(bot, scenario).kills >= 12
 
 
+@pytest.mark.gate
 def test_a_run_callback_is_never_repeated():
     outcomes = set()
 

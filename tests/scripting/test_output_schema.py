@@ -137,6 +137,7 @@ def test_nesting_that_would_never_end_is_cut_off(serve, monkeypatch, schema):
     assert "takes more than" in at_once.text and "takes more than" in later.text
 
 
+@pytest.mark.slow
 def test_a_pattern_that_would_never_end_leaves_the_server_answering(serve):
     replied = threading.Event()
     api = serve(

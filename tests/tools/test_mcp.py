@@ -31,6 +31,7 @@ def offered(desk):
     return {tool.name: tool for tool in desk.api.model.prompts[-1].tools}
 
 
+@pytest.mark.gate
 def test_stdio_server_from_first_use_to_stop(make_desk, command, monkeypatch):
     monkeypatch.setenv("HOST_ONLY", "x")
     server = MCP(command, env={"REGION": "north", "API_KEY": "ledger-secret"}, approval={"pay": True})

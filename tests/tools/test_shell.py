@@ -16,7 +16,7 @@ from bonnie.cli import main
 from bonnie.tools.sandbox.shell import KEPT_BYTES, Ends
 from bonnie.tools.sandbox.workspace import remove_workspace
 
-pytestmark = needs_bubblewrap
+pytestmark = [needs_bubblewrap, pytest.mark.process]
 either_shell = pytest.mark.parametrize("shell", [True, "unsandboxed"])
 
 
@@ -26,6 +26,7 @@ def desk(make_desk):
 
 
 @either_shell
+@pytest.mark.gate
 def test_shell_and_file_tools_share_the_workspace(make_desk, shell):
     desk = make_desk(sandbox=Sandbox(shell=shell))
     desk("write_file", path="d/a.txt", content="1\n2\n")
