@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from cryptography.fernet import Fernet, InvalidToken
 
+from bonnie.store import discord_tokens
 from bonnie.store.transaction import ReadTransaction, Transaction
 
 LIFE_SECONDS = 14 * 60  # Discord allows fifteen minutes; the last one is for saying that the reply is late
@@ -25,23 +26,17 @@ class Tokens:
         self._seal = Fernet(base64.urlsafe_b64encode(key))
 
     def keep(self, tx: Transaction, interaction_id: str, webhook: str) -> None:
-        sealed = self._seal.encrypt(webhook.encode())
-        tx.execute(
-            "INSERT INTO discord_tokens VALUES (?, ?, ?) ON CONFLICT DO NOTHING",
-            (interaction_id, sealed, tx.now),
-        )
+        discord_tokens.add(tx, interaction_id, self._seal.encrypt(webhook.encode()))
 
     def find(self, db: ReadTransaction, interaction_id: str) -> Deferred | None:
-        row = db.one("SELECT * FROM discord_tokens WHERE interaction_id = ?", (interaction_id,))
+        row = discord_tokens.find(db, interaction_id)
         return self._open(*row) if row else None
 
     def older_than(self, db: ReadTransaction, time: float) -> list[Deferred]:
-        return [
-            self._open(*row) for row in db.all("SELECT * FROM discord_tokens WHERE created_at < ?", (time,))
-        ]
+        return [self._open(*row) for row in discord_tokens.older_than(db, time)]
 
     def forget(self, tx: Transaction, interaction_id: str) -> None:
-        tx.execute("DELETE FROM discord_tokens WHERE interaction_id = ?", (interaction_id,))
+        discord_tokens.erase(tx, interaction_id)
 
     def _open(self, interaction_id: str, sealed: bytes, created_at: float) -> Deferred:
         try:
