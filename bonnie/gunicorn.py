@@ -24,6 +24,7 @@ SETTINGS = {
     "worker_class": "gthread",
     "threads": 512,
     "worker_connections": 2048,
+    "keepalive": 95,  # longer than a router keeps an idle connection, or a request can race the close
     "control_socket_disable": True,
 }
 

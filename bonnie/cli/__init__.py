@@ -48,6 +48,7 @@ class _Commands(click.Group):
 
 
 @click.group(cls=_Commands)
+@click.version_option(VERSION, message="bonnie %(version)s")
 def main() -> None:
     """Run and operate a durable LLM agent."""
 
