@@ -1,11 +1,15 @@
-"""Drains the outbox: each conversation in order, and none waiting for another."""
+"""Sends the outbox's posts: each conversation's in order, and none waiting for another conversation.
+
+This module schedules attempts and saves their outcomes. `platforms/courier.py` makes each attempt.
+"""
 
 import logging
+import os
 import random
 import threading
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Container
+from collections.abc import Container
 from dataclasses import replace
 from functools import partial
 
@@ -15,22 +19,24 @@ from bonnie.platforms import courier
 from bonnie.platforms.base import Platform
 from bonnie.platforms.errors import Moved, PlatformError, Refused, TryLater
 from bonnie.redaction import safe_traceback
-from bonnie.store import outbox
+from bonnie.runner.events.bus import EventBus
+from bonnie.runner.state import lifecycle
+from bonnie.store import attachments, outbox
 from bonnie.store.outbox import Post
 from bonnie.store.transaction import Transaction
 from bonnie.threads import NoThread, Workers, spawn
-from bonnie.values import Json
+from bonnie.values import File, Json
 
 log = logging.getLogger("bonnie")
 
 # For each channel. Retries have threads of their own, so that posts that hang never keep a new one waiting.
 THREADS = {"new": 24, "retry": 8}
-# A first try that is this slow gives up its place, until its channel has this many threads.
+# A first attempt that is this slow gives up its place, until its channel has this many threads.
 SLOW_SECONDS, MAX_THREADS = 0.5, 256
 FIRST_PAUSE, MAX_PAUSE = 1.0, 60.0
 MAX_ASKED_PAUSE = 3600
-POLL_SECONDS = 2  # covers a lost ring
-STOP_SECONDS = 3  # a call that outlasts this is left for the next owner to settle
+POLL_SECONDS = 2  # covers a lost notification
+STOP_SECONDS = 3  # a call that outlasts this is left for the next leader to settle
 
 _jitter = random.SystemRandom().uniform  # leaves the host's own random sequence alone
 
@@ -39,71 +45,62 @@ Lane = tuple[str, str]  # channel and a key of THREADS
 
 
 class Sender:
-    """A service of the journal's owner. `move` follows a conversation to its new target."""
+    """A service of the leader. `mounted` names all channels, including those that deliver for themselves."""
 
-    def __init__(
-        self,
-        journal: Journal,
-        listen: Callable[[str, Callable[[str], None]], Callable[[], None]],
-        move: Callable[[Transaction, str, str, str], None],
-        mounted: Container[str],
-    ) -> None:
-        self.journal, self.move, self.mounted = journal, move, mounted
+    def __init__(self, journal: Journal, bus: EventBus, mounted: Container[str]) -> None:
+        self._journal, self._bus, self._mounted = journal, bus, mounted
         self.platforms: dict[str, Platform] = {}
-        self._listen = listen
+        self._reset()
 
-    def start(self) -> None:
-        self._shift = _Shift(self)
-        self._forget = self._listen(outbox.TOPIC, lambda value: self._shift.wake.set())
-
-    def stop(self) -> None:
-        self._forget()
-        self._shift.end()
-
-
-class _Shift:
-    """The sender's threads, from one start to its stop."""
-
-    def __init__(self, sender: Sender) -> None:
-        self._sender, self._journal = sender, sender.journal
-        self.wake = threading.Event()
-        self._is_ending = self._has_ended = False
+    def _reset(self) -> None:
+        """The rest outlives a stop, since a slow call may still hold its conversation at the next start."""
+        self._pid = os.getpid()
+        self._wake = threading.Event()
         self._lock = threading.Condition()
+        self._is_stopping = False
+        self._stops = 0  # an attempt that began before a stop must not save after it
         self._due: dict[Lane, deque[Conversation]] = {}
         self._threads: Counter[Lane] = Counter()
         self._busy: dict[Conversation, tuple[Lane, float]] = {}  # with its lane, and since when
         self._in_flight: set[int] = set()  # a post that moves is briefly at the head of two conversations
         self._workers = Workers("sender")
-        self._thread = spawn("outbox", self._run)
 
-    def end(self) -> None:
-        self._is_ending = True
-        self.wake.set()
+    def start(self) -> None:
+        if self._pid != os.getpid():  # a forked process has none of the threads
+            self._reset()
+        self._is_stopping = False
+        self._thread = spawn("outbox", self._run)
+        self._unlisten = self._bus.listen(outbox.TOPIC, lambda value: self._wake.set())
+
+    def stop(self) -> None:
+        self._unlisten()
+        self._is_stopping = True
+        self._wake.set()
         self._thread.join()
         with self._lock:
             self._lock.wait_for(lambda: not self._threads.total(), STOP_SECONDS)
-        self._has_ended = True
+        self._stops += 1
 
     def _run(self) -> None:
-        while not self._is_ending:
-            self.wake.clear()
+        while not self._is_stopping:
+            self._wake.clear()
             began = time.thread_time()
             try:
-                pause = self._look()
+                pause = self._dispatch()
             except (JournalUnavailable, NoThread):
                 pause = POLL_SECONDS
             # However long the backlog, looking at it takes a small share of the processor.
             time.sleep(min((time.thread_time() - began) * 10, 0.5))
-            self.wake.wait(pause)
+            self._wake.wait(pause)
 
-    def _look(self) -> float:
+    def _dispatch(self) -> float:
         """Hand out the conversations that are due, and return how long it is until the next one."""
         with self._journal.read() as db:
-            heads = outbox.next_posts(db)
+            next_posts = outbox.next_posts(db)
         now, pause = time.time(), float(POLL_SECONDS)
         due: defaultdict[Lane, deque[Conversation]] = defaultdict(deque)
-        for channel, target, attempts, retry_at in heads:
-            if channel in self._sender.mounted and channel not in self._sender.platforms:
+        for channel, target, attempts, retry_at in next_posts:
+            if channel in self._mounted and channel not in self.platforms:
                 continue  # a channel that delivers for itself
             if retry_at > now:
                 pause = min(pause, retry_at - now)
@@ -112,7 +109,7 @@ class _Shift:
         with self._lock:
             self._due = due
             for lane, waiting in due.items():
-                room = self._places(lane) - self._threads[lane]
+                room = self._thread_limit(lane) - self._threads[lane]
                 if len(waiting) > room:
                     pause = min(pause, SLOW_SECONDS)
                 for _ in range(min(len(waiting), room)):
@@ -120,7 +117,7 @@ class _Shift:
                     self._threads[lane] += 1
         return pause
 
-    def _places(self, lane: Lane) -> int:
+    def _thread_limit(self, lane: Lane) -> int:
         if lane[1] == "retry":
             return THREADS["retry"]
         long_ago = time.monotonic() - SLOW_SECONDS
@@ -130,7 +127,7 @@ class _Shift:
     def _serve(self, lane: Lane) -> None:
         while conversation := self._take(lane):
             try:
-                while not self._is_ending and self._advance(conversation):
+                while not self._is_stopping and self._send_next(conversation):
                     pass
             except Exception as error:
                 if not isinstance(error, JournalUnavailable):
@@ -138,11 +135,11 @@ class _Shift:
                 time.sleep(FIRST_PAUSE)
             with self._lock:
                 del self._busy[conversation]
-            self.wake.set()
+            self._wake.set()
 
     def _take(self, lane: Lane) -> Conversation | None:
         with self._lock:
-            while (waiting := self._due.get(lane)) and not self._is_ending:
+            while (waiting := self._due.get(lane)) and not self._is_stopping:
                 if (conversation := waiting.popleft()) not in self._busy:
                     self._busy[conversation] = lane, time.monotonic()
                     return conversation
@@ -150,37 +147,38 @@ class _Shift:
             self._lock.notify_all()
             return None
 
-    def _advance(self, conversation: Conversation) -> bool:
-        """Try the conversation's next part. Returns whether to go on with it."""
+    def _send_next(self, conversation: Conversation) -> bool:
+        """Attempt the conversation's next part. Returns whether to go on with it."""
         with self._journal.read() as db:
             post = outbox.head(db, *conversation)
             if post is None or post.retry_at > time.time():
                 return False
             asked = outbox.question_post(db, (post.question or {}).get("post_id", ""))
+            file = attachments.load(db, post.run_id, [post.file])[0] if post.file else None
         with self._lock:
             if post.number in self._in_flight:
                 return False
             self._in_flight.add(post.number)
         try:
-            self._try(post, asked)
+            self._attempt(post, asked, file)
         finally:
             with self._lock:
                 self._in_flight.remove(post.number)
         return True
 
-    def _try(self, post: Post, asked: Post | None) -> None:
-        channel = post.destination.channel
+    def _attempt(self, post: Post, asked: Post | None, file: File | None) -> None:
+        channel, stops = post.destination.channel, self._stops
         outcome: Json | PlatformError
         try:
-            if (platform := self._sender.platforms.get(channel)) is None:
+            if (platform := self.platforms.get(channel)) is None:
                 raise TryLater(f"No channel named {channel!r} that can post is mounted.", seconds=MAX_PAUSE)
-            post = replace(post, parts=post.parts or courier.render(post, platform))
+            post = replace(post, parts=post.parts or courier.render(post, platform, file))
             if not courier.may_still_land(post):
                 post = replace(post, sending_since=0)
             with self._journal.transaction() as tx:
                 if not outbox.begin_attempt(tx, post):
                     return
-            outcome = courier.deliver(post, platform, asked)
+            outcome = courier.deliver(post, platform, asked, file)
         except PlatformError as error:
             outcome = error
         except JournalUnavailable:
@@ -188,7 +186,7 @@ class _Shift:
         except Exception as error:
             log.error("Posting on %s raised %s", channel, safe_traceback(error))
             outcome = TryLater(f"The channel's code raised {type(error).__name__}.", may_have_landed=True)
-        while not self._has_ended:  # a receipt is worth waiting for: without it the part may repeat
+        while stops == self._stops:  # a receipt is worth waiting for: without it the part may repeat
             try:
                 with self._journal.transaction() as tx:
                     self._save(tx, post, outcome)
@@ -208,13 +206,14 @@ class _Shift:
             outbox.postpone(tx, post, str(outcome), pause, outcome.may_have_landed)
         elif isinstance(outcome, Moved) and outcome.target != target:
             outbox.postpone(tx, post, "", 0, False)
-            self._sender.move(tx, channel, target, outcome.target)
+            lifecycle.move(tx, channel, target, outcome.target)
         elif isinstance(outcome, PlatformError):
             outbox.refuse(tx, post, str(outcome))
             has_ended = True
         else:
             if opened := outcome.get("opened"):
-                self._sender.move(tx, channel, target, opened)
+                lifecycle.move(tx, channel, target, opened)
             has_ended = outbox.add_receipt(tx, post, outcome)
-        if has_ended:
-            self._sender.platforms[channel].on_ended(tx, post.answering)
+        # The files that follow a reply answer the same messages, and need what the platform keeps for those.
+        if has_ended and post.answering and not ((later := outbox.after(tx, post)) and later.file):
+            self.platforms[channel].on_ended(tx, post.answering)

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 from bonnie.platforms import markup
 from bonnie.platforms.errors import CannotTell, PlatformError, Refused
+from bonnie.platforms.previews import Previews
 from bonnie.protocols import Fetched, Finding
 from bonnie.stopping import Stop
 from bonnie.store.transaction import Transaction
-from bonnie.values import Destination, Json, Principal
+from bonnie.values import Destination, File, Json, Principal
 
 REPEAT_MARK = "(possible repeat)"
 LANDING_SECONDS = 2.0  # a platform usually shows a post within this time
@@ -81,6 +82,7 @@ class Part:
     is_first: bool = True
     buttons: Sequence[Button] = ()
     answering: Sequence[Json] = ()
+    file: File | None = None  # to upload, with `text` as its caption, which may be empty
     unsure_since: float = 0  # when a try began that may have landed
 
     @property
@@ -88,12 +90,12 @@ class Part:
         return self.destination.target
 
     def marked(self) -> "Part":
-        return replace(self, text=f"{REPEAT_MARK}\n\n{self.text}")
+        return replace(self, text=f"{REPEAT_MARK}\n\n{self.text}".rstrip())
 
     def let_land(self) -> None:
         """Call it before a look-up, which cannot see a try that the platform is still working on.
 
-        A new owner can be here within milliseconds of the crash that cut that try off.
+        A new leader can be here within milliseconds of the crash that cut that try off.
         """
         sleep(LANDING_SECONDS - min(abs(time() - self.unsure_since), LANDING_SECONDS))
 
@@ -112,6 +114,8 @@ class Platform:
     has_buttons = False
     can_edit = False
     drops_repeats = False  # `send` sees to it that a second try is dropped or marked
+    max_file_bytes = 0  # of an upload; with 0, a file's text is posted or the file is named
+    previews: Previews | None = None  # set if replies are shown while they are written
     answer_prefix = ""  # what a person types ahead of an answer
     activity_seconds = 0.0  # how often `show_activity` is repeated; 0 for never shown
 

@@ -2,37 +2,43 @@
 
 import re
 import time
+from contextlib import suppress
+from dataclasses import replace
 
-from bonnie.platforms import base, wording
+from bonnie.platforms import base, uploads, wording
 from bonnie.platforms.base import Part, Platform
-from bonnie.platforms.errors import CannotTell, Refused, TryLater
+from bonnie.platforms.errors import CannotTell, Moved, Refused, TryLater
+from bonnie.platforms.previews import Preview, Previews
 from bonnie.platforms.splitting import split
 from bonnie.redaction import scrub
 from bonnie.store.outbox import Post
-from bonnie.values import Json
+from bonnie.values import File, Json
 
-SPARE = 200  # of each message, for the mark on a repeat and the line that says who decided
-LOOK_UPS = 6  # failed tries after which a look-up is no longer waited for
+SPARE = 200  # characters of each message, for the mark on a repeat and the line that says who decided
+LOOK_UPS = 6  # after this many failed attempts, a look-up or a preview no longer holds the post up
 
 
-def render(post: Post, platform: Platform) -> list[str]:
+def render(post: Post, platform: Platform, file: File | None = None) -> list[str]:
+    """The post's parts, each of which fits one message."""
     if post.kind == "settled":
         return [wording.verdict(post.question or {}, platform)]
+    if file and uploads.fits(file, platform):
+        return [""]
     room = max(platform.max_length - SPARE, platform.max_length // 2)
     pieces = [
         piece
-        for section in wording.markdown(post, platform)
+        for section in ([uploads.in_words(file, room)] if file else wording.markdown(post, platform))
         for piece in split(scrub(section), platform.render, lambda text: platform.measure(text) / room, room)
     ]
     return pieces or [platform.render(wording.NOTHING)]
 
 
 def may_still_land(post: Post) -> bool:
-    """Whether the platform may still be working on a try that a stop or a crash cut off."""
+    """Whether the platform may still be working on an attempt that a stop or a crash cut off."""
     return abs(time.time() - post.sending_since) < base.LANDING_SECONDS * base.SLOWEST_LANDING
 
 
-def deliver(post: Post, platform: Platform, asked: Post | None) -> Json:
+def deliver(post: Post, platform: Platform, asked: Post | None, file: File | None = None) -> Json:
     """Send the post's next part and return its receipt. `asked` is the question that it settles."""
     assert post.parts is not None
     target = post.destination.target
@@ -44,9 +50,10 @@ def deliver(post: Post, platform: Platform, asked: Post | None) -> Json:
         id=f"{post.id}-{index}",
         destination=post.destination,
         text=post.parts[index],
-        is_first=index == 0,
+        is_first=index == 0 and not file,  # a file follows a reply
         buttons=wording.buttons(post) if is_last and platform.has_buttons else (),
         answering=post.answering,
+        file=file if file and uploads.fits(file, platform) else None,
         unsure_since=post.unsure,
     )
     if post.kind == "settled":
@@ -56,6 +63,21 @@ def deliver(post: Post, platform: Platform, asked: Post | None) -> Json:
             return _show_verdict(asked, part, platform)
         if (post.question or {}).get("verdict") == "answered":
             return {}
+    if index == 0 and post.preview and platform.previews:
+        receipt = _end_preview(post, Preview.from_json(post.preview), part, platform.previews)
+        if receipt is not None:
+            return receipt
+    try:
+        return _send_once(post, part, platform)
+    except Refused:
+        if part.file:
+            note = platform.render(uploads.not_uploaded(part.file))
+            with suppress(Refused):
+                platform.send(replace(part, id=f"{part.id}-note", text=note, file=None, unsure_since=0))
+        raise
+
+
+def _send_once(post: Post, part: Part, platform: Platform) -> Json:
     if post.unsure and not platform.drops_repeats:
         try:
             if (receipt := platform.find(part)) is not None:
@@ -67,6 +89,27 @@ def deliver(post: Post, platform: Platform, asked: Post | None) -> Json:
         if post.sending_since:
             raise TryLater("An earlier try was cut off, and may still land.", seconds=base.LANDING_SECONDS)
     return platform.send(part) or {}
+
+
+def _end_preview(post: Post, preview: Preview, part: Part, previews: Previews) -> Json | None:
+    """The part's receipt if the preview became the part, or None once the preview is removed.
+
+    A question is always a new message, since answers are ordered against the time of its post. So is a
+    reply to a steer, which belongs below the steering message.
+    """
+    is_same_place = (preview.destination, list(preview.answering)) == (post.destination, list(post.answering))
+    if post.kind == "reply" and preview.receipt and preview.is_reliable and is_same_place:
+        with suppress(Refused):
+            if (receipt := previews.replace(preview, part)) is not None:
+                return receipt
+    try:
+        previews.remove(preview, part)
+    except (Refused, Moved):
+        pass
+    except TryLater as error:
+        if post.attempts < LOOK_UPS:
+            raise TryLater(str(error), seconds=error.seconds) from None  # the part itself was not sent
+    return None
 
 
 def _show_verdict(asked: Post, verdict: Part, platform: Platform) -> Json:

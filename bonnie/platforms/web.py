@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 CONNECT_SECONDS = 5
 READ_SECONDS = 15
+UPLOAD_SECONDS = 60
 
 
 _TOKEN_IN_PATH = re.compile(r"(/bot[0-9]+(?::|%3A)|/webhooks/[0-9]+/)[^/\s]+")

@@ -12,7 +12,7 @@ TOPIC = "outbox"
 ENDED_TOPIC = "posted"  # rung with the ID of a run when one of its posts is sent or refused
 
 # A `root` opens a hand-off. `settled` tells how a question ended, so that its buttons can go.
-PostKind = Literal["reply", "question", "failure", "notice", "root", "settled"]
+PostKind = Literal["reply", "question", "failure", "notice", "root", "settled", "file"]
 
 
 @dataclass(kw_only=True)
@@ -25,6 +25,8 @@ class Post:
     question: Json | None = None  # for `question` and `settled`, as `runner.questions` describes it
     answering: Sequence[Json] = ()  # the `Input.receipt` of each message that this answers
     actions: str = ""  # for `failure`: `done` or `begun`, if a tool was called on the way to it
+    file: Json | None = None  # for `file`: a reference to one of the run's files
+    preview: Json | None = None  # the turn's preview, which this post replaces or removes
     id: str = field(default_factory=new_id)
     number: int = 0
     state: str = "pending"
@@ -58,6 +60,8 @@ def _body(post: Post) -> str:
         question=post.question,
         answering=post.answering,
         actions=post.actions,
+        file=post.file,
+        preview=post.preview,
         installation_id=post.destination.installation_id,
         sending_since=post.sending_since,
     )
@@ -190,6 +194,14 @@ def next_posts(db: ReadTransaction) -> list[tuple[str, str, int, float]]:
 def head(db: ReadTransaction, channel: str, target: str) -> Post | None:
     where = "state = 'pending' AND channel = ? AND target = ? ORDER BY number LIMIT 1"
     return next(iter(_select(db, where, (channel, target))), None)
+
+
+def after(db: ReadTransaction, post: Post) -> Post | None:
+    """The conversation's next waiting post."""
+    where = "state = 'pending' AND channel = ? AND target = ? AND number > ? ORDER BY number LIMIT 1"
+    return next(
+        iter(_select(db, where, (post.destination.channel, post.destination.target, post.number))), None
+    )
 
 
 def begin_attempt(tx: Transaction, post: Post) -> bool:

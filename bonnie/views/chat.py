@@ -131,7 +131,7 @@ class Channel(Platform):
         runtime.config.sources[self.name] = self
         if not self.receive_only:
             if not isinstance(sender := runtime.services.get("outbox"), Sender):
-                sender = Sender(runtime.journal, runtime.bus.listen, lifecycle.move, mount_context.channels)
+                sender = Sender(runtime.journal, runtime.bus, mount_context.channels)
                 runtime.services |= {"outbox": sender, "activity": TypingIndicator(runtime, sender.platforms)}
             sender.platforms[self.name] = self
         if routes := self.routes():

@@ -1,6 +1,7 @@
 """Discord's HTTP API."""
 
 import hashlib
+import json
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -59,6 +60,7 @@ class DiscordPlatform(Platform):
     target_pattern = r"[0-9]{1,20}"
     target_example = "a channel's or a thread's numeric ID"
     has_buttons = can_edit = drops_repeats = True
+    max_file_bytes = 10 * 2**20
     activity_seconds = 8.0  # typing lasts ten
 
     api_url: str
@@ -83,30 +85,33 @@ class DiscordPlatform(Platform):
     def mention(self, principal: Principal) -> str:
         return f"<@{principal.id}>"
 
-    def send(self, part: Part) -> Json:
+    def live_tokens(self, answering: Sequence[Json]) -> list[Deferred]:
+        """The deferred replies to these commands that can still be written."""
         with self.journal.read() as db:
-            kept = [self.tokens.find(db, each["interaction"]) for each in part.answering]
-        live = [
-            each for each in kept if each and each.webhook and each.created_at > time.time() - LIFE_SECONDS
-        ]
+            tokens = [self.tokens.find(db, receipt["interaction"]) for receipt in answering]
+        oldest = time.time() - LIFE_SECONDS
+        return [token for token in tokens if token and token.webhook and token.created_at > oldest]
+
+    def send(self, part: Part) -> Json:
+        live = self.live_tokens(part.answering)
         if part.is_first and live:
             for earlier in live[:-1]:
                 with suppress(PlatformError):
-                    self._resolve(earlier, {"content": MERGED} | NO_PINGS)
+                    self.resolve(earlier, {"content": MERGED} | NO_PINGS)
             try:
-                return _receipt(self._resolve(live[-1], _message(part)), is_deferred=True)
+                return _receipt(self.resolve(live[-1], message_of(part)), is_deferred=True)
             except Refused as error:
                 if error.http_status == 404 and time.time() < live[-1].created_at + ACK_SECONDS:
                     raise TryLater(str(error), seconds=0.3) from None
         try:
-            return self._post(part)
+            return self.post(part)
         except Refused as error:
             if not live or error.cause not in _NO_ACCESS:
                 raise
         # A command can be used where the bot may not post. Its token can, but has no nonce.
         return self._create(live[-1].webhook, part, may_repeat=bool(part.unsure_since))
 
-    def _post(self, part: Part) -> Json:
+    def post(self, part: Part) -> Json:
         may_have_gone_by_token = part.is_first and bool(part.answering)
         nonce_protects = not may_have_gone_by_token and part.unsure_since > time.time() - NONCE_SECONDS
         return self._create(
@@ -118,16 +123,26 @@ class DiscordPlatform(Platform):
         )
 
     def _create(self, path: str, part: Part, *, may_repeat: bool, **fields: Any) -> Json:
-        posted = self.client.post(path, json=_message(part.marked() if may_repeat else part) | fields)
+        message = message_of(part.marked() if may_repeat else part) | fields
+        if file := part.file:
+            form = {
+                "payload_json": json.dumps(message | {"attachments": [{"id": 0, "filename": file.filename}]})
+            }
+            files = {"files[0]": (file.filename, file.data, file.media_type)}
+            posted = self.client.post(path, data=form, files=files, seconds=web.UPLOAD_SECONDS)
+        else:
+            posted = self.client.post(path, json=message)
         return _receipt(posted) | drop_empty(is_marked=may_repeat)
 
-    def _resolve(self, deferred: Deferred, message: Json) -> Any:
+    def resolve(self, deferred: Deferred, message: Json) -> Any:
         return self.client.patch(f"{deferred.webhook}/messages/@original", json=message)
 
     def edit(self, part: Part, receipt: Json) -> None:
         channel = f"/channels/{part.target}"
         edit = partial(
-            self.client.patch, f"{channel}/messages/{receipt['id']}", json=_message(part) | {"components": []}
+            self.client.patch,
+            f"{channel}/messages/{receipt['id']}",
+            json=message_of(part) | {"components": []},
         )
         try:
             try:
@@ -162,7 +177,7 @@ class DiscordPlatform(Platform):
                 with suppress(PlatformError):
                     # Part of a reply may be there already, and must not be written over.
                     if not Payload(self.client.get(f"{deferred.webhook}/messages/@original"))["content"]:
-                        self._resolve(deferred, {"content": LATE} | NO_PINGS)
+                        self.resolve(deferred, {"content": LATE} | NO_PINGS)
 
     def show_activity(self, destination: Destination, answering: Sequence[Json], is_working: bool) -> None:
         if is_working and not answering:  # a deferred reply is its own sign of life
@@ -173,7 +188,7 @@ class DiscordPlatform(Platform):
         return downloads.fetch(reference.get("files", ()), stop)
 
 
-def _message(part: Part) -> Json:
+def message_of(part: Part) -> Json:
     buttons = [
         {"type": 2, "style": _STYLES[style], "label": label, "custom_id": value}
         for label, value, style in part.buttons

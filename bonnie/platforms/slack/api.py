@@ -1,6 +1,7 @@
 """Slack's Web API, through slack-sdk."""
 
 import html
+import json
 import logging
 import re
 import ssl
@@ -26,7 +27,7 @@ from bonnie.platforms.slack import content as slack_content
 from bonnie.platforms.slack.events import TS
 from bonnie.protocols import Fetched, Finding
 from bonnie.stopping import Stop
-from bonnie.values import Destination, Json, Principal, drop_empty
+from bonnie.values import Destination, File, Json, Principal, drop_empty
 
 SCOPES = (
     "app_mentions:read",
@@ -34,6 +35,7 @@ SCOPES = (
     "chat:write",
     "commands",
     "files:read",
+    "files:write",
     "groups:history",
     "im:history",
     "mpim:history",
@@ -68,6 +70,7 @@ class SlackPlatform(Platform):
     target_pattern = rf"[A-Z][A-Z0-9]{{1,30}}(/(dm|{TS}|new-\w+))?"
     target_example = "a channel's ID, such as C0123456789, and not its name"
     opens_threads = has_buttons = can_edit = True
+    max_file_bytes = 2**30
     activity_seconds = 90.0  # a status lasts two minutes
 
     api_url: str
@@ -111,31 +114,57 @@ class SlackPlatform(Platform):
         return f"<@{html.escape(principal.id)}>"
 
     def send(self, part: Part) -> Json:
-        channel, thread = _place(part.target)
+        channel, thread = place_of(part.target)
+        if part.file:
+            return self._upload(
+                part.file, drop_empty(channel_id=channel, thread_ts=thread, initial_comment=part.text)
+            )
         message: Json = {"channel": channel, "text": part.text, "unfurl_links": False, "unfurl_media": False}
-        message |= drop_empty(
-            thread_ts=thread, metadata={"event_type": POST_EVENT, "event_payload": {"id": part.id}}
-        )
+        message |= drop_empty(thread_ts=thread, metadata=metadata(part.id))
         if part.buttons:
             elements = [
                 {"type": "button", "text": {"type": "plain_text", "text": label}}
                 | drop_empty(action_id=value, value=value, style=_STYLES.get(style))
                 for label, value, style in part.buttons
             ]
-            message["blocks"] = [_section(part.text), {"type": "actions", "elements": elements}]
+            message["blocks"] = [section(part.text), {"type": "actions", "elements": elements}]
         reply = self.method("chat.postMessage", json=message)
         return _receipt(part, reply["channel"].text or channel, reply["ts"])
 
+    def _upload(self, file: File, share: Json) -> Json:
+        """Nothing shows in the conversation until the last of the three calls."""
+        try:
+            described = {"filename": file.filename, "length": len(file.data)}
+            ticket = self.method("files.getUploadURLExternal", params=described)
+            if not self.downloads("files.slack.com").is_own(url := ticket["upload_url"].text):
+                raise Refused("Slack gave an address for the upload that is not on its own hosts.")
+            web.call(
+                "POST",
+                url,
+                data=file.data,
+                headers={"Content-Type": "application/octet-stream"},
+                seconds=web.UPLOAD_SECONDS,
+            )
+        except TryLater as error:
+            raise TryLater(str(error), seconds=error.seconds) from None
+        files = [{"id": ticket["file_id"].text, "title": file.filename}]
+        self.method("files.completeUploadExternal", params=share | {"files": json.dumps(files)})
+        return {"file": ticket["file_id"].text}
+
     def find(self, part: Part) -> Json | None:
+        if part.file:
+            raise CannotTell("A file has no metadata.")
         part.let_land()
-        channel, thread = _place(part.target)
+        channel, thread = place_of(part.target)
         since = part.unsure_since - CLOCK_SKEW
         lacks_metadata = False
-        for message in self._messages(channel, thread, oldest=f"{since:.6f}", include_all_metadata="true"):
+        for message in self.messages(channel, thread, oldest=f"{since:.6f}", include_all_metadata="true"):
             if message["bot_id"] and message["metadata"]["event_payload"]["id"].text == part.id:
                 return _receipt(part, channel, message["ts"])
             lacks_metadata |= bool(
-                message["bot_id"] and not message["metadata"] and message["ts"].seconds > since
+                message["bot_id"]
+                and not (message["metadata"] or message["files"])
+                and message["ts"].seconds > since
             )
         if lacks_metadata:
             raise CannotTell("Slack did not return the posts' metadata.")
@@ -146,13 +175,13 @@ class SlackPlatform(Platform):
         fallback = part.text if len(part.text.encode()) < 4000 else part.text.rpartition("\n")[2]
         message = {"channel": receipt["channel"], "ts": receipt["id"], "text": fallback}
         try:
-            self.method("chat.update", json=message | {"blocks": [_section(part.text)]})
+            self.method("chat.update", json=message | {"blocks": [section(part.text)]})
         except Refused as error:
             if error.cause != "message_not_found":
                 raise
 
     def show_activity(self, destination: Destination, answering: Sequence[Json], is_working: bool) -> None:
-        channel, thread = _place(destination.target)
+        channel, thread = place_of(destination.target)
         if thread and self.activity == "status" and self._set_status(channel, thread, is_working):
             return
         if message := answering[0]["ts"] if answering else thread:
@@ -220,7 +249,7 @@ class SlackPlatform(Platform):
     def _history(self, channel: str, thread: str, before: str, stop: Stop) -> str:
         lines = []
         try:
-            for message in self._messages(channel, thread, latest=before):
+            for message in self.messages(channel, thread, latest=before):
                 stop.check()
                 if message["ts"].seconds < float(before):
                     who = f"slack:{message['user'].id}" if not message["bot_id"] else "a bot"
@@ -236,7 +265,7 @@ class SlackPlatform(Platform):
         gap = [f"({len(lines) - 1 - len(kept)} messages are left out)"] * (len(kept) < len(lines) - 1)
         return "\n".join(["Earlier messages in this thread, oldest first:", *lines[:1], *gap, *kept])
 
-    def _messages(self, channel: str, thread: str, **filters: str) -> Iterator[Payload]:
+    def messages(self, channel: str, thread: str, **filters: str) -> Iterator[Payload]:
         name, cursor = "conversations.replies" if thread else "conversations.history", ""
         for _ in range(PAGES):
             query = drop_empty(channel=channel, ts=thread, limit=200, cursor=cursor, **filters)
@@ -258,13 +287,17 @@ class SlackPlatform(Platform):
             yield Finding(f"The app lacks the scopes {', '.join(missing)}.", _REMEDIES["missing_scope"])
 
 
-def _place(target: str) -> tuple[str, str]:
+def place_of(target: str) -> tuple[str, str]:
     """The channel, and the thread if there is one yet."""
     channel, _, rest = target.partition("/")
     return channel, rest if rest[:1].isdigit() else ""
 
 
-def _section(text: str) -> Json:
+def metadata(post_id: str) -> Json:
+    return {"event_type": POST_EVENT, "event_payload": {"id": post_id}}
+
+
+def section(text: str) -> Json:
     return {"type": "section", "text": {"type": "mrkdwn", "text": text, "verbatim": True}}
 
 

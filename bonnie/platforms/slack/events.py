@@ -53,7 +53,7 @@ def message(envelope: Payload) -> Heard | Ignored:
         files=slack_content.files_of(event),
         first_fetch={"thread": [channel, thread, ts]} if thread and not is_direct else {},
         reply_target=f"{channel}/{thread}" if thread and is_direct else "",
-        receipt={"ts": ts},
+        receipt={"ts": ts} | drop_empty(user=user, team=event["team"].id or envelope["team_id"].id),
     )
 
 

@@ -1,5 +1,6 @@
 """Telegram's Bot API."""
 
+import json
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +13,7 @@ from bonnie.platforms.errors import Moved, Refused, TryLater
 from bonnie.platforms.payload import Payload
 from bonnie.protocols import Fetched
 from bonnie.stopping import Stop
-from bonnie.values import Destination, Json, Principal, drop_empty
+from bonnie.values import Destination, File, Json, Principal, drop_empty
 
 UPDATES = ["message", "callback_query"]
 
@@ -24,8 +25,17 @@ class TelegramApi:
         self._url = f"{api_url}/bot{token}"
 
     def call(self, method: str, /, **parameters: Any) -> Any:
-        seconds = web.READ_SECONDS + parameters.get("timeout", 0)
-        response = web.request("POST", f"{self._url}/{method}", json=parameters, seconds=seconds)
+        return self._request(method, json=parameters, seconds=web.READ_SECONDS + parameters.get("timeout", 0))
+
+    def upload(self, method: str, field: str, file: File, /, **parameters: Any) -> Any:
+        form = {
+            name: value if isinstance(value, str) else json.dumps(value) for name, value in parameters.items()
+        }
+        files = {field: (file.filename, file.data, file.media_type)}
+        return self._request(method, data=form, files=files, seconds=web.UPLOAD_SECONDS)
+
+    def _request(self, method: str, **options: Any) -> Any:
+        response = web.request("POST", f"{self._url}/{method}", **options)
         reply, status = Payload.parse(response.content), response.status_code
         if reply["ok"]:
             return reply["result"].value
@@ -46,6 +56,7 @@ class TelegramPlatform(Platform):
     target_pattern = r"-?[0-9]{1,19}(/(dm)?[0-9]{1,19})?"
     target_example = "a chat's numeric ID, or <chat ID>/<topic ID>"
     has_buttons = can_edit = True
+    max_file_bytes = 50 * 10**6
     activity_seconds = 4.0  # typing lasts five
 
     api_url: str
@@ -70,7 +81,7 @@ class TelegramPlatform(Platform):
 
     def send(self, part: Part) -> Json:
         keyboard = [[{"text": button.label, "callback_data": button.value}] for button in part.buttons]
-        message = _place(part.target) | drop_empty(reply_markup=keyboard and {"inline_keyboard": keyboard})
+        message = place_of(part.target) | drop_empty(reply_markup=keyboard and {"inline_keyboard": keyboard})
         if part.is_first and part.answering:
             reply_to = part.answering[-1]
             if reply_to["chat"] == message["chat_id"]:  # after a migration the number is another message's
@@ -78,22 +89,27 @@ class TelegramPlatform(Platform):
                     "message_id": reply_to["id"],
                     "allow_sending_without_reply": True,
                 }
-        sent = self._write("sendMessage", part.text, message)
+        if part.file:  # as a photo, an image would be compressed
+            message |= drop_empty(caption=part.text)
+            sent = Payload(self.client.upload("sendDocument", "document", part.file, **message))
+        else:
+            sent = self.write("sendMessage", part.text, message)
         number, date = sent["message_id"].number, sent["date"].number
         return {"id": str(number), "chat": message["chat_id"]} | drop_empty(order=date and [date, number])
 
     def edit(self, part: Part, receipt: Json) -> None:
         message = {"chat_id": receipt["chat"], "message_id": int(receipt["id"])}
         try:
-            self._write("editMessageText", part.text, message | {"reply_markup": {"inline_keyboard": []}})
+            self.write("editMessageText", part.text, message | {"reply_markup": {"inline_keyboard": []}})
         except Moved:
             return  # the post was left behind in the old group
         except Refused as error:
             if "not modified" not in error.cause and "to edit not found" not in error.cause:
                 raise
 
-    def _write(self, method: str, text: str, message: Json) -> Payload:
-        message = message | {"link_preview_options": {"is_disabled": True}}
+    def write(self, method: str, text: str, message: Json) -> Payload:
+        if method != "sendMessageDraft":
+            message = message | {"link_preview_options": {"is_disabled": True}}
         try:
             return Payload(self.client.call(method, text=text, parse_mode="HTML", **message))
         except Refused as error:
@@ -102,7 +118,7 @@ class TelegramPlatform(Platform):
         return Payload(self.client.call(method, text=markup.telegram_plain(text).strip() or "…", **message))
 
     def show_activity(self, destination: Destination, answering: Sequence[Json], is_working: bool) -> None:
-        place = _place(destination.target)
+        place = place_of(destination.target)
         if any(message.get("is_forum") for message in answering):
             place.setdefault("message_thread_id", 1)  # unlike a post, this needs the General topic's number
         if is_working and "direct_messages_topic_id" not in place:
@@ -121,7 +137,7 @@ class TelegramPlatform(Platform):
         return file | {"at": path}
 
 
-def _place(target: str) -> Json:
+def place_of(target: str) -> Json:
     chat, _, topic = target.partition("/")
     if topic.startswith("dm"):
         return {"chat_id": int(chat), "direct_messages_topic_id": int(topic[2:])}

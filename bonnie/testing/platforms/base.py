@@ -32,6 +32,8 @@ class Posted:
     buttons: dict[str, str] = field(default_factory=dict)  # values by label
     request: Json = field(default_factory=dict, repr=False)
     time: float = field(default_factory=time.time)
+    files: list[File] = field(default_factory=list)
+    is_streaming: bool = False
 
 
 @dataclass
@@ -76,6 +78,7 @@ class FakePlatform:
         self.private: list[tuple[str, str]] = []  # who was told what, unseen by others
         self.activity: list[str] = []  # the target or message of each sign of life
         self.pings: list[str] = []  # whom the bot's posts have notified
+        self.drafts: dict[str, str] = {}  # by target: a preview that is not a message
         self.downloads: dict[str, Reply] = {}  # by path
         self.lock = threading.Condition()
         self._numbers = itertools.count(1001)
@@ -217,6 +220,10 @@ class FakePlatform:
         self.posts.append(post)
         self._by_target[post.target].append(post)
         return post
+
+    def delete(self, post: Posted) -> None:
+        self.posts.remove(post)
+        self._by_target[post.target].remove(post)
 
     def _serve(self, call: Call) -> Reply | None:
         with self.lock:

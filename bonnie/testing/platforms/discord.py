@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -129,11 +130,15 @@ class FakeDiscord(FakePlatform):
         if call.path in self.downloads:
             return self.downloads[call.path]
         path, data = call.path.removeprefix("/api/v10/").split("/"), call.data
+        if call.files:
+            data = json.loads(data["payload_json"]) | {"files": list(call.files.values())}
+            if any(len(file.data) > 10 * 2**20 for file in call.files.values()):
+                return _error(413, 40005, "Request entity too large")
         if not call.headers.get("user-agent", "").startswith("DiscordBot ("):
             return _error(403, 40333, "Cloudflare is blocking your request")
         if (
             ("messages" in path or path[0] == "webhooks")
-            and call.method != "GET"
+            and call.method in ("POST", "PATCH")
             and (problem := _problem(data))
         ):
             return _error(400, 50035, problem)
@@ -154,9 +159,13 @@ class FakeDiscord(FakePlatform):
             case ["POST", "channels", channel, "messages"]:
                 self.archived.discard(channel)
                 return self.attempt(channel, lambda: self._once(channel, data))
-            case ["PATCH", "channels", channel, "messages", number]:
-                post = next((each for each in self.posted(channel) if each.id == number), None)
-                return self._write(post, data) if post else _error(404, 10008, "Unknown Message")
+            case [method, "channels", channel, "messages", number]:
+                if (post := next((each for each in self.posted(channel) if each.id == number), None)) is None:
+                    return _error(404, 10008, "Unknown Message")
+                if method == "PATCH":
+                    return self.attempt(channel, partial(self._write, post, data), bucket=f"edit {channel}")
+                self.delete(post)
+                return Reply(status=204)
             case ["POST", "channels", channel, "typing"]:
                 self.activity.append(channel)
                 return Reply(status=204)
@@ -199,7 +208,7 @@ class FakeDiscord(FakePlatform):
         return reply
 
     def _write(self, post: Posted, data: Json, stamp: str = "edited_timestamp") -> Reply:
-        post.text, post.request = data["content"], data
+        post.text, post.request, post.files = data["content"], data, data.get("files", [])
         if "components" in data:
             post.buttons = {each["label"]: each["custom_id"] for each in _buttons(data)}
         if data.get("allowed_mentions") != {"parse": []}:
@@ -214,7 +223,7 @@ def _buttons(data: Json) -> list[Json]:
 def _problem(data: Json) -> str:
     rows, buttons = data.get("components", ()), _buttons(data)
     is_valid = (
-        data.get("content", "").strip()
+        (data.get("content", "").strip() or data.get("files"))
         and units(data["content"]) <= 2000
         and len(data.get("nonce", "")) <= 25
         and len(rows) <= 5

@@ -1,5 +1,6 @@
 """The HTTP server under a fake platform. Unlike a WSGI one, it can hang up in place of an answer."""
 
+import io
 import json
 import threading
 from collections.abc import Callable, Mapping
@@ -8,6 +9,11 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
+
+from werkzeug.formparser import FormDataParser
+from werkzeug.http import parse_options_header
+
+from bonnie.values import File
 
 
 @dataclass
@@ -18,6 +24,7 @@ class Call:
     path: str
     headers: Mapping[str, str]  # with names in lower case
     data: dict[str, Any]
+    files: dict[str, File] = field(default_factory=dict)  # by form field; a raw body is under ""
 
 
 @dataclass
@@ -37,6 +44,20 @@ class Server(ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, args=(0.02,), name="fake-platform", daemon=True).start()
 
 
+def _parse(content_type: str, raw: bytes) -> tuple[dict[str, Any], dict[str, File]]:
+    media_type, options = parse_options_header(content_type)
+    if media_type == "application/octet-stream":
+        return {}, {"": File("", media_type, raw)}
+    if media_type != "multipart/form-data":
+        return json.loads(raw) if raw and "json" in media_type else dict(parse_qsl(raw.decode())), {}
+    _, form, parts = FormDataParser().parse(io.BytesIO(raw), media_type, len(raw), options)
+    files = {}
+    for name, part in parts.items():
+        files[name] = File(part.filename or "", part.mimetype, part.read())
+        part.close()
+    return form.to_dict(), files
+
+
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
@@ -52,12 +73,10 @@ class _Handler(BaseHTTPRequestHandler):
         raw = self.rfile.read(length)
         reply = None
         if len(raw) == length:  # or else the caller was killed while it wrote
-            is_json = raw and "json" in self.headers.get("Content-Type", "")
-            data = dict(parse_qsl(address.query)) | (
-                json.loads(raw) if is_json else dict(parse_qsl(raw.decode()))
-            )
+            data, files = _parse(self.headers.get("Content-Type", ""), raw)
             headers = {name.lower(): value for name, value in self.headers.items()}
-            reply = self.server.answer(Call(self.command, address.path, headers, data))
+            call = Call(self.command, address.path, headers, dict(parse_qsl(address.query)) | data, files)
+            reply = self.server.answer(call)
         if reply is None:
             self.close_connection = True
             return

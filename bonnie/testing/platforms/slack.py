@@ -5,12 +5,13 @@ import hmac
 import html
 import json
 import math
+import mimetypes
 import queue
 import re
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 from urllib.parse import urlencode
@@ -27,8 +28,8 @@ class FakeSlack(FakePlatform):
     bot, team = "U0000BOT", "T0000001"
     signing_secret, bot_token, app_token = "slack-signing-secret", "xoxb-fake-token", "xapp-fake-token"
     scopes = (
-        "app_mentions:read,channels:history,chat:write,commands,files:read,groups:history,im:history,"
-        "mpim:history,reactions:write"
+        "app_mentions:read,channels:history,chat:write,commands,files:read,files:write,groups:history,"
+        "im:history,mpim:history,reactions:write"
     )
     page_size = 15
 
@@ -37,6 +38,7 @@ class FakeSlack(FakePlatform):
         self.history: defaultdict[str, list[Json]] = defaultdict(list)  # by channel
         self.errors = {"agents.sessions.setStatus": "not_authorized"}  # by method: the error that it gives
         self.is_connect = False  # in Slack Connect, events hold only the IDs of files
+        self._uploads: dict[str, tuple[Json, bytes | None]] = {}  # what was announced, and what came
         self._shared: dict[str, Json] = {}
         self.acknowledged: dict[str, Json] = {}  # by envelope, in Socket Mode
         self._clock = 0
@@ -168,6 +170,9 @@ class FakeSlack(FakePlatform):
         if call.path in self.downloads:
             sign_in = Reply(b"<html>Sign in</html>", headers={"Content-Type": "text/html"})
             return self.downloads[call.path] if token == self.bot_token else sign_in
+        if (file_id := call.path.removeprefix("/upload/")) in self._uploads:
+            self._uploads[file_id] = self._uploads[file_id][0], call.files[""].data
+            return Reply(b"OK")
         if token != (self.app_token if method == "apps.connections.open" else self.bot_token):
             return _error("invalid_auth")
         if method in self.errors:
@@ -178,8 +183,17 @@ class FakeSlack(FakePlatform):
                 return Reply(identity, headers={"X-OAuth-Scopes": self.scopes})
             case "chat.postMessage":
                 return self._post(data)
-            case "chat.update":
-                return self._update(data)
+            case "chat.startStream":
+                return self._start_stream(data)
+            case "chat.update" | "chat.delete" | "chat.appendStream" | "chat.stopStream":
+                return self._change(method, data)
+            case "files.getUploadURLExternal":
+                if not int(data["length"]):
+                    return _error("invalid_arguments")
+                self._uploads[file_id := f"F{self.number()}"] = data, None
+                return Reply({"ok": True, "file_id": file_id, "upload_url": f"{self.url}/upload/{file_id}"})
+            case "files.completeUploadExternal":
+                return self._complete_upload(data)
             case "conversations.replies" | "conversations.history":
                 return self._page(data)
             case "apps.connections.open":
@@ -204,28 +218,82 @@ class FakeSlack(FakePlatform):
     def _post(self, data: Json) -> Reply | None:
         if problem := _problem(data):
             return _error(problem)
+        return self._land(data, lambda post: None)
+
+    def _land(self, data: Json, complete: Callable[[Posted], object]) -> Reply | None:
         channel, thread = re.sub("^U", "D", data["channel"]), data.get("thread_ts")
         data = data | {"channel": channel}
         target = f"{channel}/{thread}" if thread else f"{channel}/dm" if channel[0] == "D" else channel
 
         def land() -> Reply:
             post = self.land(Posted(self.ts(), target, data["text"][:40_000], _buttons(data), data))
-            self.pings += re.findall(r"<([!@][^>]*)>", json.dumps([data["text"], data.get("blocks")]))
+            complete(post)
+            self.pings += _pings(json.dumps([data["text"], data.get("blocks")]))
             shown = drop_empty(ts=post.id, text=post.text, thread_ts=thread, metadata=data.get("metadata"))
+            shown |= drop_empty(files=[{"name": file.filename} for file in post.files])
             self.history[channel].append(shown | {"user": self.bot, "bot_id": "B0000001"})
             return Reply({"ok": True, "channel": channel, "ts": post.id})
 
         return self.attempt(target, land, bucket=channel)
 
-    def _update(self, data: Json) -> Reply:
+    def _complete_upload(self, data: Json) -> Reply | None:
+        announced, content = self._uploads.pop(json.loads(data["files"])[0]["id"], ({}, None))
+        if content is None or len(content) != int(announced["length"]):
+            return _error("file_not_found")
+        name = announced["filename"]
+        file = File(name, mimetypes.guess_type(name)[0] or "application/octet-stream", content)
+        message = data | {"channel": data["channel_id"], "text": data.get("initial_comment", "")}
+        return self._land(message, lambda post: post.files.append(file))
+
+    def _start_stream(self, data: Json) -> Reply | None:
+        needed = {
+            "thread_ts",
+            *(() if data["channel"][0] == "D" else ("recipient_user_id", "recipient_team_id")),
+        }
+        if needed - data.keys() or "metadata" in data:
+            return _error("invalid_arguments")
+        return self._land(data | {"text": ""}, lambda post: self._append(post, data))
+
+    def _append(self, post: Posted, data: Json) -> None:
+        """A task in progress is shown as a last line."""
+        tasks = post.request.setdefault("tasks", {})
+        for chunk in data["chunks"]:
+            if chunk["type"] == "markdown_text":
+                assert len(chunk["text"]) <= 12_000
+                post.request["text"] += chunk["text"]
+            else:
+                tasks[chunk["id"]] = chunk["title"] * (chunk["status"] == "in_progress")
+        post.text, post.is_streaming = "\n".join(filter(None, [post.request["text"], *tasks.values()])), True
+        self.pings += _pings(post.text) + re.findall(r"@(?:here|channel|everyone)", post.text)
+
+    def _change(self, method: str, data: Json) -> Reply | None:
         post = next((each for each in self.posts if each.id == data["ts"]), None)
         if post is None or post.request["channel"] != data["channel"]:
             return _error("message_not_found")
-        if problem := _problem(data) or "msg_too_long" * (len(data["text"].encode()) > 4000):
-            return _error(problem)
-        if blocks := data.get("blocks"):  # without them, the old ones stay
-            post.text, post.buttons = blocks[0]["text"]["text"], _buttons(data)
-        return Reply({"ok": True})
+        if method.endswith("Stream") and not post.is_streaming:
+            return _error("message_not_in_streaming_state")
+        if method == "chat.update":
+            if post.is_streaming:
+                return _error("streaming_state_conflict")
+            if problem := _problem(data) or "msg_too_long" * (len(data["text"].encode()) > 4000):
+                return _error(problem)
+        [listed] = [message for message in self.history[data["channel"]] if message["ts"] == post.id]
+
+        def change() -> Reply:
+            if method == "chat.delete":
+                self.delete(post)
+                self.history[data["channel"]].remove(listed)
+            elif method == "chat.appendStream":
+                self._append(post, data)
+            elif method == "chat.stopStream":
+                post.is_streaming = False
+            elif "blocks" in data:  # without them, the old ones stay
+                post.text = data["blocks"][0]["text"]["text"] if data["blocks"] else data["text"]
+                post.buttons = _buttons(data)
+            listed.update(drop_empty(text=post.text, metadata=data.get("metadata")))
+            return Reply({"ok": True})
+
+        return self.attempt(post.target, change, bucket=method)
 
     def _page(self, query: Json) -> Reply:
         root, start = query.get("ts"), int(query.get("cursor", 0))
@@ -269,6 +337,10 @@ class FakeSlack(FakePlatform):
 
 def _error(name: str) -> Reply:
     return Reply({"ok": False, "error": name})
+
+
+def _pings(text: str) -> list[str]:
+    return re.findall(r"<([!@][^>]*)>", text)
 
 
 def _elements(data: Json) -> list[Json]:

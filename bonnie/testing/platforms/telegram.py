@@ -137,6 +137,8 @@ class FakeTelegram(FakePlatform):
         if call.path in self.downloads:
             return self.downloads[call.path]
         prefix, _, method = call.path.rpartition("/")
+        if (prefix, method) == (f"/bot{self.token}", "sendDocument"):
+            return self._upload(call)
         return self._run(method, call.data) if prefix == f"/bot{self.token}" else _error(401, "Unauthorized")
 
     def _run(self, method: str, data: Json) -> Reply | None:
@@ -148,6 +150,19 @@ class FakeTelegram(FakePlatform):
                 if problem := self._problem(data):
                     return _error(400, f"Bad Request: {problem}")
                 return self._post(data) if method == "sendMessage" else self._edit(data)
+            case "sendMessageDraft":
+                if problem := self._problem(data) or "TEXTDRAFT_PEER_INVALID" * (data["chat_id"] < 0):
+                    return _error(400, f"Bad Request: {problem}")
+                assert data["draft_id"]
+                return self.attempt(
+                    _target(data),
+                    lambda: _ok(not self.drafts.update({_target(data): data["text"]})),
+                    bucket="drafts",
+                )
+            case "deleteMessage":
+                if (post := self._find(data)) is None:
+                    return _error(400, "Bad Request: message to delete not found")
+                self.delete(post)
             case "getUpdates":
                 return self._poll(data)
             case "getMe":
@@ -181,10 +196,32 @@ class FakeTelegram(FakePlatform):
         self.lock.wait_for(lambda: self.updates, min(data.get("timeout", 0), 0.3))
         return _ok(self.updates[:100])
 
-    def _post(self, data: Json) -> Reply | None:
+    def _upload(self, call: Call) -> Reply | None:
+        data = {name: value if name == "caption" else json.loads(value) for name, value in call.data.items()}
+        if not (file := call.files["document"]).data:
+            return _error(400, "Bad Request: file must be non-empty")
+        if len(file.data) > 50 * 10**6:
+            return _error(413, "Request Entity Too Large")
+        return self._post(data | {"text": data.get("caption", "")}, file)
+
+    def _find(self, data: Json) -> Posted | None:
+        wanted = str(data["message_id"]), data["chat_id"]
+        return next((post for post in self.posts if (post.id, post.request["chat_id"]) == wanted), None)
+
+    def _post(self, data: Json, *files: File) -> Reply | None:
         def land() -> Reply:
             message = self._stamp(str(data["chat_id"]))
-            self.land(Posted(str(message["message_id"]), _target(data), data["text"], _buttons(data), data))
+            self.land(
+                Posted(
+                    str(message["message_id"]),
+                    _target(data),
+                    data["text"],
+                    _buttons(data),
+                    data,
+                    files=list(files),
+                )
+            )
+            self.drafts.pop(_target(data), None)
             prose = re.sub(r"<(code|pre)>.*?</\1>", " ", data["text"], flags=re.DOTALL)
             prose = re.sub(r"https?://\S+", "", _shown(data | {"text": prose}))
             self.pings += re.findall(r"(?<!\w)@\w{3,}", prose) + re.findall(
@@ -194,14 +231,17 @@ class FakeTelegram(FakePlatform):
 
         return self.attempt(_target(data), land, bucket=str(data["chat_id"]))
 
-    def _edit(self, data: Json) -> Reply:
-        post = next((each for each in self.posts if each.id == str(data["message_id"])), None)
-        if post is None or post.request["chat_id"] != data["chat_id"]:
+    def _edit(self, data: Json) -> Reply | None:
+        if (post := self._find(data)) is None:
             return _error(400, "Bad Request: message to edit not found")
         if (post.text, post.buttons) == (data["text"], _buttons(data)):
             return _error(400, "Bad Request: message is not modified")
-        post.text, post.buttons = data["text"], _buttons(data)
-        return _ok(True)
+
+        def edit() -> Reply:
+            post.text, post.buttons = data["text"], _buttons(data)
+            return _ok(True)
+
+        return self.attempt(post.target, edit, bucket=str(data["chat_id"]))  # edits count against the limit
 
     def _problem(self, data: Json) -> str:
         if data.get("parse_mode") and (self.refuses_markup or not is_well_formed(data["text"])):
