@@ -191,7 +191,7 @@ class Process:
                 case "killed":
                     self.was_killed = True
                 case "pong":
-                    self._pongs.append(facts["is_owner"])
+                    self._pongs.append(facts["is_leader"])
                     _nursery.modules_to_warm += facts["modules"]
                 case _:
                     self.seen.hear(event, **facts)

@@ -244,7 +244,7 @@ class FakeGitHub(FakePlatform):
         link = f'<{self.url}{call.path}?{urlencode(call.data | {"page": page + 1})}>; rel="next"'
         return Reply(
             items[(page - 1) * size : page * size],
-            headers=drop_empty(ApiSession=page * size < len(items) and link),
+            headers=drop_empty(Link=page * size < len(items) and link),
         )
 
 
