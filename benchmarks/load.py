@@ -20,6 +20,7 @@ from bonnie.journal import Journal
 from bonnie.runner.state import lifecycle
 from bonnie.runner.state.admission import admit
 from bonnie.store import runs
+from bonnie.store.records import ModelReply, Question
 from bonnie.values import Input
 
 shortfalls = []
@@ -40,8 +41,8 @@ def park_runs(folder, count):
                 given = Input(channel="http", text="Plan the move", address=f"http/{os.urandom(6).hex()}")
                 ids.append(admit(tx, given, limits).run_id)
                 run = runs.get(tx, ids[-1])
-                run.record(tx, "reply", {"calls": [["c1", "ask_human", '{"question": "Which floor?"}']]})
-                lifecycle.park(tx, run, {"id": "c1", "kind": "question", "prompt": "Which floor?"})
+                run.record(tx, ModelReply(calls=[["c1", "ask_human", '{"question": "Which floor?"}']]))
+                lifecycle.park(tx, run, Question(id="c1", kind="question", prompt="Which floor?"))
                 tx.flush()
                 tx.rows.clear()
             tx.notifications.clear()

@@ -46,6 +46,7 @@ class Caller:
     principal: Principal
     channel: str = "http"  # also the namespace of its addresses
     trusted: bool = False  # the host's own code, which `authorize` does not judge
+    waits: bool = False  # it blocks on the reply, and is not just told that its input is saved
     abandoned: Callable[[], bool] = lambda: False
 
 
@@ -162,6 +163,7 @@ class RunApi:
             context=sent.context,
             policy=check_policy(sent.turn_policy),
             principal=sent.claimed or caller.principal,
+            caller_waits=caller.waits,
             files=sent.files,
             output_schema=sent.output_schema,
             title=sent.title,
@@ -173,7 +175,7 @@ class RunApi:
         """The ID of the question that the run asks now, or nothing."""
         with self.journal.read() as db:
             run = runs.find(db, run_id)
-        return run.question["id"] if run and run.question else ""
+        return run.question.id if run and run.question else ""
 
     def respond(
         self, caller: Caller, run_id: str, answers: Sequence[Answer], question_id: str | None = None
@@ -184,7 +186,9 @@ class RunApi:
         approvers.refresh(self.runtime, run_id)  # first, since an access rule may read the approvers
         self._guard(caller, run_id, "respond")
         given = Input(channel=caller.channel, kind="answer", run_id=run_id, principal=caller.principal)
-        return self.runtime.admit(replace(given, answers=answers, question_id=question_id))
+        return self.runtime.admit(
+            replace(given, answers=answers, question_id=question_id, caller_waits=caller.waits)
+        )
 
     def outcome(self, caller: Caller, admitted: Admitted, seconds: float = float("inf")) -> Run:
         """Block until the admitted input's turn ends or parks. A steer or a repeat returns at once."""

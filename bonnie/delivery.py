@@ -5,7 +5,6 @@ This module schedules attempts and saves their outcomes. `platforms/courier.py` 
 
 import logging
 import os
-import random
 import threading
 import time
 from collections import Counter, defaultdict, deque
@@ -24,7 +23,7 @@ from bonnie.runner.state import lifecycle
 from bonnie.store import attachments, outbox
 from bonnie.store.outbox import Post
 from bonnie.store.transaction import Transaction
-from bonnie.threads import NoThread, Workers, spawn
+from bonnie.threads import NoThread, Workers, backoff, jittered, spawn
 from bonnie.values import File, Json
 
 log = logging.getLogger("bonnie")
@@ -37,8 +36,6 @@ FIRST_PAUSE, MAX_PAUSE = 1.0, 60.0
 MAX_ASKED_PAUSE = 3600
 POLL_SECONDS = 2  # covers a lost notification
 STOP_SECONDS = 3  # a call that outlasts this is left for the next leader to settle
-
-_jitter = random.SystemRandom().uniform  # leaves the host's own random sequence alone
 
 Conversation = tuple[str, str]  # channel and target
 Lane = tuple[str, str]  # channel and a key of THREADS
@@ -97,7 +94,7 @@ class Sender:
         """Hand out the conversations that are due, and return how long it is until the next one."""
         with self._journal.read() as db:
             next_posts = outbox.next_posts(db)
-        now, pause = time.time(), float(POLL_SECONDS)
+        now, pause = db.now, float(POLL_SECONDS)
         due: defaultdict[Lane, deque[Conversation]] = defaultdict(deque)
         for channel, target, attempts, retry_at in next_posts:
             if channel in self._mounted and channel not in self.platforms:
@@ -151,7 +148,7 @@ class Sender:
         """Attempt the conversation's next part. Returns whether to go on with it."""
         with self._journal.read() as db:
             post = outbox.head(db, *conversation)
-            if post is None or post.retry_at > time.time():
+            if post is None or post.retry_at > db.now:
                 return False
             asked = outbox.question_post(db, (post.question or {}).get("post_id", ""))
             file = attachments.load(db, post.run_id, [post.file])[0] if post.file else None
@@ -201,8 +198,8 @@ class Sender:
         channel, target = post.destination.channel, post.destination.target
         has_ended = False
         if isinstance(outcome, TryLater):
-            backoff = min(FIRST_PAUSE * 2 ** min(post.attempts, 16), MAX_PAUSE) * _jitter(0.75, 1)
-            pause = min(outcome.seconds, MAX_ASKED_PAUSE) or backoff
+            usual = jittered(backoff(post.attempts, first=FIRST_PAUSE, limit=MAX_PAUSE))
+            pause = min(outcome.seconds, MAX_ASKED_PAUSE) or usual
             outbox.postpone(tx, post, str(outcome), pause, outcome.may_have_landed)
         elif isinstance(outcome, Moved) and outcome.target != target:
             outbox.postpone(tx, post, "", 0, False)

@@ -17,7 +17,9 @@ from typing import Any
 from sqlite_utils import Database
 
 from bonnie.errors import ConfigError, JournalUnavailable
+from bonnie.store import sqlite_members
 from bonnie.store.locks import DatabasePins, WriteLock
+from bonnie.store.sqlite_members import Member as Member
 from bonnie.store.transaction import ReadTransaction, Transaction
 
 log = logging.getLogger("bonnie")
@@ -63,6 +65,8 @@ class _Group:
 
 class Journal:
     """A folder's `journal.db`. Nothing is opened before the first use."""
+
+    is_shared = False  # whether every member claims runs, and not only the leader
 
     def __init__(self, folder: Path, *, create: bool = True) -> None:
         self.folder = folder
@@ -135,6 +139,13 @@ class Journal:
             self._writer.close()
             self._writer = None
 
+    def join(self) -> Member:
+        self._require_open()
+        return Member(self.folder, self.check_files)
+
+    def live_members(self, db: ReadTransaction) -> set[str]:
+        return sqlite_members.live_members(self.folder)
+
     def check_files(self) -> None:
         """Raises `JournalUnavailable` if what this process writes would not be found after a restart."""
         with self._opening:
@@ -195,7 +206,7 @@ class Journal:
                 self._reader_slots.put(None)
 
     @contextmanager
-    def transaction(self, *, urgent: bool = False) -> Iterator[Transaction]:
+    def transaction(self, *, urgent: bool = False, run_id: str = "") -> Iterator[Transaction]:
         """Leaves the block only when its changes are on disk; otherwise raises, with none saved.
 
         Threads take turns on one connection, each in a savepoint, and the last of a group commits

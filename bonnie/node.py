@@ -1,75 +1,73 @@
-"""Holds the journal's lock, and with it starts and stops the runner and the services."""
+"""This process's part in running a journal: join it, execute turns, lead if nobody else does, and stop."""
 
 import logging
-import os
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 
-from filelock import FileLock
-
 from bonnie.errors import JournalUnavailable
+from bonnie.journal import Member
 from bonnie.operations import disk
 from bonnie.protocols import Service
 from bonnie.redaction import safe_traceback
 from bonnie.runner.events.socket_relay import Relay, notify_once
 from bonnie.runner.executor import Executor
+from bonnie.runner.health import OBSERVE_SECONDS
 from bonnie.runner.runtime import Runtime
-from bonnie.store.locks import OpenFile
-from bonnie.threads import NoThread, spawn
+from bonnie.runner.state import broker_holds, timers
+from bonnie.threads import NoThread, PeriodicJobs, Wakeup, collecting_threads, spawn
 
 log = logging.getLogger("bonnie")
 
-LOCK_SECONDS = 0.1  # between tries for the lock
-POLL_SECONDS = 0.5  # between the owner's looks at the journal
+ELECTION_SECONDS = 0.1  # between tries for the lead
+POLL_SECONDS = 0.5  # between looks at the journal for ready runs and due timers
 
 
 class Node:
-    """One thread that waits for the lock, and owns the journal from then until it is stopped."""
+    """One thread supervises it all. Under SQLite only the leader executes; under PostgreSQL, every node."""
 
     def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+        self._runtime, self._journal = runtime, runtime.journal
         self.reset()
 
     def reset(self) -> None:
         """Also for a forked child, which inherits none of the threads."""
         self._mutex = threading.RLock()
         self._thread: threading.Thread | None = None
-        self._wake = threading.Event()
+        self._wakeup = Wakeup()
         self._quit = False
-        self._runtime.pool = None
         self._relay: Relay | None = None
         self._inline_runs: Counter[str] = Counter()
+        self._services: list[Service] = []  # those that run now
+        self._draining: set[str] = set()  # earlier memberships whose turns have not ended yet
         self.is_started = False
+        self.is_leader = False
+        self._runtime.executor = None
         self._runtime.stopping.clear()
         self._runtime.bus.reset()
-        self._runtime.bus.relay = partial(notify_once, self._runtime.journal.folder)
-
-    @property
-    def is_leader(self) -> bool:
-        return self._runtime.pool is not None
+        self._runtime.bus.relay = partial(notify_once, self._journal.folder)
 
     def start(self) -> None:
-        self._runtime.journal.open()
+        self._journal.open()
         with self._mutex:
             self.is_started = True
             self._runtime.stopping.clear()
             self._ensure_thread()
 
     def begin_stop(self) -> None:
-        """End the streams and start nothing more. The lock goes when the running tools have ended."""
+        """End the streams, start nothing more, and hand over the lead. Running tools go on to their end."""
         with self._mutex:
             self._runtime.stopping.set()
             self._quit = True
-            if pool := self._runtime.pool:
-                pool.interrupt()
-        self._wake.set()
+            if executor := self._runtime.executor:
+                executor.interrupt()
+        self._wakeup.notify()
         self._runtime.bus.wake_all()
 
     def stop(self, seconds: float | None = None) -> bool:
-        """Returns whether everything ended in time. If not, the lock is kept until it does."""
+        """Returns whether everything ended in time. If not, the running tools' claims are kept."""
         self.begin_stop()
         if thread := self._thread:
             thread.join(seconds)
@@ -82,7 +80,7 @@ class Node:
 
     @contextmanager
     def run_inline(self, run_id: str) -> Iterator[None]:
-        """While no owner is alive, own the journal for this run and its children alone."""
+        """In a process that was not started, execute this run and its children for the block's length."""
         if self.is_started:
             yield
             return
@@ -98,63 +96,146 @@ class Node:
                 if ending:
                     self._quit = True
             if ending:
-                self._wake.set()
-                while ending.is_alive() and self._quit:  # another caller may take it up again
+                self._wakeup.notify()
+                while ending.is_alive() and self._quit:  # another caller may need the thread again
                     ending.join(0.01)
+
+    def fire_timers(self) -> None:
+        timers.fire_due(self._journal, self._runtime.config.redelivery_seconds, self._draining.copy())
 
     def _ensure_thread(self) -> None:
         self._quit = False
         if self._thread is None:
-            self._thread = spawn("owner", self._run)
-        self._wake.set()
+            self._thread = spawn("node", self._run)
+            self._runtime.health.threads = [self._thread]
+        self._wakeup.notify()
 
     def _run(self) -> None:
         while True:
             with self._mutex:
                 if self._quit:
-                    self._use_relay(None)
+                    self._connect_relay(None)
                     self._thread = None
                     return
-            try:
-                with self._lock():
-                    self._own_while_locked()
-            except (OSError, JournalUnavailable):
-                self._follow()
+            _logged(self._take_part)
             if not self._quit:
-                self._sleep(LOCK_SECONDS)
+                self._wakeup.wait(ELECTION_SECONDS)
 
-    @contextmanager
-    def _lock(self) -> Iterator[None]:
-        """Raises `OSError` if another process has it."""
-        journal = self._runtime.journal
-        journal.check_files()
-        # The folder is locked too, so that deleting the lock file lets no second owner in.
-        with closing(OpenFile(journal.folder, os.O_RDONLY)) as folder:
-            if not folder.try_lock():
-                raise BlockingIOError
-            with FileLock(journal.folder / "owner.lock", thread_local=False, mode=0o600, blocking=False):
-                yield
-
-    def _own_while_locked(self) -> None:
+    def _take_part(self) -> None:
+        """One membership: until the process stops, or loses its lock file, its lease or the lead."""
+        member = self._journal.join()
+        executor = Executor(self._journal, member, self._runtime.bus, self._runtime.config)
+        self._runtime.executor = executor
         try:
-            self._own()
-        except JournalUnavailable:
-            pass
-        except Exception as error:
-            log.error("The journal's owner stopped on %s", safe_traceback(error))
+            self._supervise(member, executor)
         finally:
-            self._use_relay(None)
+            self._leave(member, executor)
 
-    def _sleep(self, seconds: float) -> None:
-        self._wake.wait(seconds)
-        self._wake.clear()
+    def _supervise(self, member: Member, executor: Executor) -> None:
+        observations, polls, leader_jobs = PeriodicJobs(), PeriodicJobs(), PeriodicJobs()
+        unstarted: list[Service] | None = None
+        observations.every(OBSERVE_SECONDS, partial(_logged, self._runtime.health.observe))
+        polls.every(POLL_SECONDS, partial(_logged, executor.poll))
+        leader_jobs.every(POLL_SECONDS, partial(_logged, self.fire_timers))
+        while not self._quit and not executor.is_stopping and member.is_alive():
+            if not self._keeps_role(member):
+                return
+            if self.is_leader:
+                leader_jobs.run_pending()
+            if self.is_leader and self.is_started and unstarted is None:
+                log.info("This process owns the journal in %s", self._journal.folder)
+                disk.warn(self._journal.folder)
+                unstarted = list(self._runtime.services.values())
+                for seconds, job in self._runtime.leader_jobs:
+                    leader_jobs.every(seconds, partial(_logged, job))
+            while unstarted and self._start_service(unstarted[0]):
+                self._services.append(unstarted.pop(0))
+            # After the services, since the cron withdraws the work of schedules that have changed.
+            if self.is_leader or self._journal.is_shared:
+                with self._mutex:
+                    allowed = None if self.is_started else frozenset(self._inline_runs)
+                if allowed != executor.restricted_to:
+                    executor.restricted_to = allowed
+                    _logged(executor.poll)
+                polls.run_pending()
+            if self.is_started:
+                observations.run_pending()
+            self._wakeup.wait(POLL_SECONDS if self.is_leader else ELECTION_SECONDS)
 
-    def _follow(self) -> None:
-        if self._relay is None or not self._relay.is_connected:
-            self._use_relay(False)
+    def _keeps_role(self, member: Member) -> bool:
+        """Take the lead if it is free. False if this node had the lead and has lost it."""
+        try:
+            leads = member.try_lead()
+            if leads and not self.is_leader:
+                self._connect_relay(True)
+                with self._journal.transaction() as tx:
+                    broker_holds.hold_all(tx)
+                self.is_leader = True
+        except JournalUnavailable:
+            return True  # the member's lease says how long the role may be kept like this
+        if not leads and (self._relay is None or not self._relay.is_connected):
+            self._connect_relay(False)
+        return leads or not self.is_leader
 
-    def _use_relay(self, listening: bool | None) -> None:
-        folder, bus = self._runtime.journal.folder, self._runtime.bus
+    def _start_service(self, service: Service) -> bool:
+        """False if it must be tried again."""
+        try:
+            with collecting_threads(self._runtime.health.threads):
+                service.start()
+        except NoThread:
+            with suppress(Exception):  # undo the part that did start
+                service.stop()
+            return False
+        except Exception as error:
+            log.error("%s could not start: %s", type(service).__name__, safe_traceback(error))
+        return True
+
+    def _leave(self, member: Member, executor: Executor) -> None:
+        """Give up the lead first, so that one slow tool delays no other conversation."""
+        is_stopping = self._runtime.stopping.is_set()
+        executor.interrupt() if self._quit else executor.stop_claiming()
+        services, self._services = self._services, []
+        # These take no new work once the process is stopping, and still owe the results of its turns.
+        last = [service for service in services if is_stopping and getattr(service, "awaits_turns", False)]
+        for service in reversed(services):
+            if service not in last:
+                _logged(service.stop)
+        del self._runtime.health.threads[1:]
+        self.is_leader = False
+        self._connect_relay(None)
+        _logged(member.resign)
+        for service in last:
+            _logged(service.stop)
+        if self._quit:
+            self._drain(member, executor)
+            self._close_tool_sets()
+        else:
+            self._draining.add(member.id)
+            spawn("drain", partial(self._drain, member, executor))
+
+    def _drain(self, member: Member, executor: Executor) -> None:
+        while not executor.join(POLL_SECONDS):
+            if self._quit:
+                executor.interrupt()
+            _logged(executor.poll)
+        self._draining.discard(member.id)
+        if self._runtime.executor is executor:
+            self._runtime.executor = None
+        if executor.tool_threads.abandoned:
+            # Others take the membership as a sign that those threads may live, and do not repeat their calls.
+            spawn("leave", partial(_leave_after_threads, member, executor))
+        else:
+            _logged(member.leave)
+
+    def _close_tool_sets(self) -> None:
+        tool_sets = self._runtime.config.tool_sets
+        while tool_sets:
+            if close := getattr(tool_sets.popitem()[1], "close", None):
+                _logged(close)
+
+    def _connect_relay(self, listening: bool | None) -> None:
+        """As the leader (True), as a follower (False), or not at all."""
+        folder, bus = self._journal.folder, self._runtime.bus
         bus.relay = None if listening else partial(notify_once, folder)
         if self._relay is not None:
             self._relay.close()
@@ -164,56 +245,14 @@ class Node:
                 self._relay = Relay(folder, bus, listening=listening)
                 bus.relay = self._relay.send
 
-    def _own(self) -> None:
-        runtime = self._runtime
-        self._use_relay(True)
-        pool = Executor(runtime.journal, runtime.bus, runtime.config)
-        pool.only = frozenset()
-        pool.start()
-        self._runtime.pool = pool
-        services: list[Service] = []
-        unstarted: list[Service] = []
-        try:
-            while not self._quit and not pool.is_stopping:
-                with self._mutex:
-                    was_whole = pool.only is None
-                    pool.only = None if self.is_started else frozenset(self._inline_runs)
-                if pool.only is None and not was_whole:
-                    log.info("This process owns the journal in %s", runtime.journal.folder)
-                    disk.warn(runtime.journal.folder)
-                    unstarted = list(runtime.services.values())
-                while unstarted and _start(unstarted[0]):
-                    services.append(unstarted.pop(0))
-                pool.enforce_deadlines()
-                _logged(pool.poll)
-                self._sleep(POLL_SECONDS)
-        finally:
-            pool.interrupt()
-            for service in reversed(services):
-                _logged(service.stop)
-            _logged(pool.join)
-            for tool_set in runtime.config.tool_sets.values():
-                if close := getattr(tool_set, "close", None):
-                    _logged(close)
-            runtime.config.tool_sets.clear()
-            self._runtime.pool = None
 
-
-def _start(service: Service) -> bool:
-    """False if it must be tried again."""
-    try:
-        service.start()
-    except NoThread:
-        with suppress(Exception):  # undo the part that did start
-            service.stop()
-        return False
-    except Exception as error:
-        log.error("%s could not start: %s", type(service).__name__, safe_traceback(error))
-    return True
+def _leave_after_threads(member: Member, executor: Executor) -> None:
+    executor.tool_threads.join()
+    _logged(member.leave)
 
 
 def _logged(action: Callable[[], object]) -> None:
-    """One part's failure must not end the ownership."""
+    """One part's failure must not end the node."""
     try:
         action()
     except JournalUnavailable as error:

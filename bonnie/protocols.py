@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Protocol, runtime_checkable
 
-from bonnie.stopping import Stop
+from bonnie.threads import Stop
 from bonnie.values import Destination, File, Json, Message, Usage
 
 

@@ -206,6 +206,7 @@ class Input:
     receipt: Json | None = None  # the channel's note on this message, handed back with the reply
     answers: Sequence[Answer] = ()
     question_id: str = ""  # the `tool_call_id` of the question that its sender can have read
+    caller_waits: bool = False  # blocked on the reply, so an outage fails the turn and does not delay it
     output_schema: Json | None = None
     submission: bool = False  # listed under the run's submissions, and held while it waits
     request_id: str = ""
@@ -285,6 +286,8 @@ class Limits:
 
     steps: int = 50
     seconds: float = 900
+    tool_seconds: float | None = None  # for a call of a tool that has no timeout of its own
+    outage_seconds: float = 3600  # how long acknowledged input waits for a provider that is down
     turn_tokens: int | None = None
     run_tokens: int | None = None
     result_bytes: int = 32 * 1024
@@ -300,8 +303,8 @@ class Limits:
     def __post_init__(self) -> None:
         for name in (each.name for each in fields(self) if each.name != "for_turn"):
             value = getattr(self, name)
-            if value is None and name.endswith("_tokens"):
+            if value is None and name in ("turn_tokens", "run_tokens", "tool_seconds"):
                 continue
-            may_be_zero = name in ("repairs", "streams", "turn_tokens", "run_tokens")
+            may_be_zero = name in ("repairs", "streams", "outage_seconds", "turn_tokens", "run_tokens")
             if not isinstance(value, int | float) or not (value > 0 or (may_be_zero and value == 0)):
                 raise ConfigError(f"Limits({name}={value!r}) is not usable. Give a positive number.")

@@ -9,7 +9,7 @@ from support import ROOT, until
 import bonnie
 from bonnie import Approval, Bonnie, ToolContext, tool
 from bonnie.platforms import base
-from bonnie.store import outbox, rejections, runs
+from bonnie.store import jobs, outbox, rejections, runs
 from bonnie.store.transaction import Scan
 from bonnie.testing import ScriptedModel, call, effect, last_said, pause, platforms
 
@@ -110,7 +110,7 @@ class Bot:
         return [message.text for message in self.model.prompts[-1].messages]
 
     def settle(self):
-        until(lambda: self.read(lambda db: not runs.ready(db) and not outbox.next_posts(db)))
+        until(lambda: self.read(lambda db: not (jobs.ready(db) or jobs.claimed(db) or outbox.next_posts(db))))
 
     def saved_bytes(self):
         return b"".join(path.read_bytes() for path in self.journal.folder.glob("journal.db*"))

@@ -4,9 +4,9 @@
 """
 
 from bonnie import Approval, Bonnie, Limits, Schedule, Subagent, ToolContext, tool
-from bonnie.errors import ContextOverflow
+from bonnie.errors import ContextOverflow, ModelUnavailable
 from bonnie.runner.turn.compaction import INSTRUCTIONS
-from bonnie.testing import ScriptedModel, call, effect, pause
+from bonnie.testing import ScriptedModel, call, effect, pause, probes
 
 BOSS = "token:boss"
 
@@ -40,6 +40,19 @@ def hold(what: str) -> str:
     return f"held {what}"
 
 
+@tool(parallel=True)
+def ship(what: str) -> str:
+    effect(f"ship {what}")
+    return f"shipped {what}"
+
+
+@tool(timeout=0.05)
+def stall(what: str) -> str:
+    effect(f"stall {what}")
+    pause(what)
+    return f"stalled {what}"
+
+
 def _call(order):
     name, _, what = order.strip().partition(" ")
     if name == "ask":
@@ -58,6 +71,8 @@ def script(prompt):
     heard = [each.text.rpartition("\n")[2] for each in turn if each.role == "user"]
     if heard[-1] == "say overflow" and not messages[0].text.startswith("[summary]"):
         raise ContextOverflow("The prompt is too long.")
+    if heard[-1] == "say outage" and not (probes.gates / "provider.released").exists():
+        raise ModelUnavailable("The provider is down.")
     since = turn[max(at for at, each in enumerate(turn) if each.role == "user") :]
     steps = [step.strip() for step in heard[-1].split(";")]
     for step in steps:
@@ -69,7 +84,7 @@ def script(prompt):
     return "done: " + " | ".join([*heard, *(each.text for each in turn if each.role == "tool")])
 
 
-TOOLS = [pay, book, mail, refund, hold]
+TOOLS = [pay, book, mail, refund, hold, ship, stall]
 HELPER = Subagent("helper", instructions="Help.", tools=lambda run, principal: [*TOOLS, HELPER])
 
 

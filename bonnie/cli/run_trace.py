@@ -8,7 +8,7 @@ from bonnie import wire
 from bonnie.cli.terminal import one_line
 from bonnie.operations.timeline import Call, items
 from bonnie.operations.wording import duration
-from bonnie.store.transaction import Record
+from bonnie.store.records import CallResult, CallStarted, Question, Record, StateChanged, TurnBegan, Verdict
 from bonnie.values import Json, Usage, drop_empty
 
 
@@ -62,18 +62,19 @@ def turns(records: Sequence[Record]) -> list[Turn]:
     placed = dict(_spans(records))
     answer: list[Span] = []  # saved just ahead of the turn that it starts
     for record in records:
-        if record.type == "turn":
+        body = record.body
+        if isinstance(body, TurnBegan):
             if found and found[-1].state == "running":
                 found[-1].state = "interrupted"
             found.append(Turn(record.turn_id, record.time, record.time, spans=answer))
             answer = []
-        elif record.type == "resume":
-            answer = [Span("answer", record.time, record.data.get("text", ""))]
+        elif isinstance(body, Verdict):
+            answer = [Span("answer", record.time, body.text)]
         elif found and found[-1].state == "running":
             found[-1].ended = record.time
             found[-1].spans += [placed[record.seq]] if record.seq in placed else []
-            if record.type == "state":
-                found[-1].state = record.data["state"]
+            if isinstance(body, StateChanged):
+                found[-1].state = body.state
     return found
 
 
@@ -85,18 +86,18 @@ def _spans(records: Sequence[Record]) -> Iterator[tuple[int, Span]]:
         kind = "model" if item.kind == "reply" else item.kind
         text = item.text or ", ".join(f"calls {call.name}" for call in item.calls)
         yield item.seq, Span(kind, began, text, item.author, item.seconds, item.usage or Usage())
-    calls = iter([call for item in timeline for call in item.calls])
-    started: Record | None = None
+    places: dict[str, Record] = {}  # each call's last start, or else its result
     for record in records:
-        if record.type == "started":
-            started = record
-        elif record.type == "suspend":
-            yield record.seq, Span(record.data["kind"], record.time, record.data["prompt"])
-        elif record.type == "result":
-            yield _tool_span(next(calls), started or record)
-            started = None
-    if started is not None:
-        yield _tool_span(next(calls), started)
+        match body := record.body:
+            case CallStarted():
+                places[body.call] = record
+            case CallResult():
+                places.setdefault(body.call, record)
+            case Question():
+                yield record.seq, Span(body.kind, record.time, body.prompt)
+    yield from (
+        _tool_span(call, places[call.id]) for item in timeline for call in item.calls if call.id in places
+    )
 
 
 def _tool_span(call: Call, place: Record) -> tuple[int, Span]:

@@ -21,6 +21,7 @@ from bonnie.errors import Conflict, NotFound, RunNotWaiting
 from bonnie.journal import Journal
 from bonnie.runner.state.transcript import Transcript
 from bonnie.store import runs as saved_runs
+from bonnie.store.records import read_records
 from bonnie.store.transaction import ReadTransaction
 from bonnie.values import Json, Run, Snapshot, Suspend
 
@@ -108,7 +109,7 @@ def show(connection: Connection, run_id: str, journal: Journal, as_json: bool) -
 def trace(run_id: str, turn: str | None, width: int | None, journal: Journal, as_json: bool) -> None:
     """Show where each turn's time and tokens went. The server may be up or down."""
     with _reading(journal, as_json) as db:
-        turns = run_trace.turns(db.records(saved_runs.get(db, run_id).id))
+        turns = run_trace.turns(read_records(db, saved_runs.get(db, run_id).id))
         if turn and not (turns := [each for each in turns if each.turn_id == turn]):
             raise NotFound(f"The run {run_id} has no turn {turn}.")
     if as_json:

@@ -30,8 +30,8 @@ class LocalBackend:
         self._api, self._node, self._principal = api, owner, principal
         self._info = Info(name, VERSION, ["http", *channels])
 
-    def _caller(self) -> Caller:
-        return Caller(self._principal or APP, trusted=self._principal is None)
+    def _caller(self, waits: bool = False) -> Caller:
+        return Caller(self._principal or APP, trusted=self._principal is None, waits=waits)
 
     def _turn(self, admitted: Admitted, wait: bool) -> Run:
         if not wait or admitted.outcome in ("steered", "duplicate"):
@@ -58,14 +58,14 @@ class LocalBackend:
             title=draft.title,
         )
         if draft.run_id:
-            return self._turn(self._api.send(self._caller(), draft.run_id, sent), wait)
+            return self._turn(self._api.send(self._caller(wait), draft.run_id, sent), wait)
         admitted = self._api.start(
-            self._caller(), sent, address=draft.address, operation_id=draft.operation_id
+            self._caller(wait), sent, address=draft.address, operation_id=draft.operation_id
         )
         return self._turn(admitted, wait)
 
     def respond(self, run_id: str, answer: Answer, *, wait: bool) -> Run:
-        return self._turn(self._api.respond(self._caller(), run_id, [answer]), wait)
+        return self._turn(self._api.respond(self._caller(wait), run_id, [answer]), wait)
 
     def get(self, run_id: str) -> Run:
         return self._api.get(self._caller(), run_id)

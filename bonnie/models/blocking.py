@@ -6,8 +6,7 @@ from concurrent.futures import Future
 from contextvars import copy_context
 from typing import TypeVar
 
-from bonnie.stopping import Stop
-from bonnie.threads import spawn
+from bonnie.threads import Stop, spawn
 
 T = TypeVar("T")
 

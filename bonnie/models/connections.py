@@ -17,7 +17,7 @@ from urllib3.connection import HTTPConnection, HTTPSConnection
 from bonnie.errors import ConfigError
 from bonnie.models.blocking import call_stoppably
 from bonnie.redaction import register_secret
-from bonnie.stopping import Stop
+from bonnie.threads import Stop
 
 CONNECT_SECONDS = 10
 MAX_IDLE_SECONDS = 50  # gateways drop a quiet connection without telling either end

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from bonnie.protocols import Progress, Prompt, Reply, ToolSpec
-from bonnie.stopping import Stop
+from bonnie.threads import Stop
 from bonnie.values import Json, Message, ToolCall, Usage, new_id
 
 NOTICE = "(Demo model: a rule-based stand-in. Set BONNIE_MODEL to use a real one.)"

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from bonnie.errors import ContextOverflow, ModelError, ModelUnavailable
 from bonnie.protocols import ChatModel, Progress, Prompt, Reply
-from bonnie.stopping import Stop
+from bonnie.threads import Stop
 
 
 class Fallbacks:

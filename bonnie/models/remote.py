@@ -14,7 +14,7 @@ from bonnie.models.formats.responses import Responses
 from bonnie.models.providers import Endpoint
 from bonnie.models.transport import Transport
 from bonnie.protocols import Progress, Prompt, Reply
-from bonnie.stopping import Stop
+from bonnie.threads import Stop
 
 FIRST_WAIT_SECONDS = 0.5
 MAX_BACKOFF_SECONDS = 8

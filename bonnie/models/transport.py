@@ -14,7 +14,7 @@ from bonnie.models import errors
 from bonnie.models.connections import Connections, Exchange
 from bonnie.models.errors import ProviderError
 from bonnie.models.sse import SseParser
-from bonnie.stopping import Stop
+from bonnie.threads import Stop
 from bonnie.version import VERSION
 
 MAX_REPLY_BYTES = 64 * 1024 * 1024  # of the stream, most of which is not the reply's text

@@ -60,6 +60,8 @@ class Subscriber:
         self._name, self._runtime, self._serve = name, runtime, serve
         self._dialer = Connector(settings, inbox_prefix)
 
+    awaits_turns = True  # so a stopping node hands over the lead before it waits for this service
+
     def is_stopped(self) -> bool:
         return self._stop.is_set()
 

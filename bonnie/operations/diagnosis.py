@@ -13,8 +13,8 @@ from bonnie.operations import disk
 from bonnie.operations.wording import duration, plural
 from bonnie.protocols import ChatModel, Finding, Prompt
 from bonnie.runner.events.socket_relay import leader_answers
-from bonnie.stopping import Stop
 from bonnie.store import outbox, rejections
+from bonnie.threads import Stop
 from bonnie.values import Message
 
 MODEL_SECONDS = 30

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from bonnie.store.records import read_records
 from bonnie.store.transaction import ReadTransaction
 from bonnie.values import Json, Principal
 
@@ -20,7 +21,7 @@ class Settled:
 
 def settled(db: ReadTransaction, run_id: str, seq: int) -> Settled | None:
     """For a question that is no longer open, by the position of the record that asked it."""
-    records = db.records(run_id, seq - 1, seq + _RECORDS_AHEAD)
+    records = read_records(db, run_id, seq - 1, seq + _RECORDS_AHEAD)
     if not records or records[0].type != "suspend":
         return None
     found = Settled(records[0].data)

@@ -10,9 +10,10 @@ from bonnie.operations.wording import duration, excerpt, plural
 from bonnie.store import inbox, outbox
 from bonnie.store.inbox import InputRow
 from bonnie.store.outbox import Post
+from bonnie.store.records import Question, Record, turn_marks
 from bonnie.store.rejections import Rejection
 from bonnie.store.runs import RunRow
-from bonnie.store.transaction import ReadTransaction, Record
+from bonnie.store.transaction import ReadTransaction
 from bonnie.values import Json, Principal, Usage, drop_empty
 
 # Where a message stops short of its answer, the most telling first.
@@ -136,7 +137,7 @@ def of_input(db: ReadTransaction, row: InputRow, run: RunRow, has_leader: bool) 
     if row.outcome is None:
         steps.append(_progress(row, run, has_leader))
     elif turn_id := row.outcome.get("turn_id"):
-        marks = db.turn_marks(run.id, row.created_at)
+        marks = turn_marks(db, run.id, row.created_at)
         posts = outbox.of_turn(db, run.id, turn_id)
         later = [*_question(row, marks), *_deliveries(db, posts, has_leader)]
         steps += [*_turn(row, marks), *sorted(later, key=lambda step: step.time)]
@@ -190,13 +191,14 @@ def _turn(row: InputRow, marks: Sequence[Record]) -> Iterator[Step]:
 
 
 def _question(row: InputRow, marks: Sequence[Record]) -> Iterator[Step]:
-    if not (question := (row.outcome or {}).get("question")):
+    if not (asked := (row.outcome or {}).get("question")):
         return
-    endings = (mark for mark in marks if mark.type != "turn" and mark.turn_id == question["turn_id"])
+    question = Question.from_json(asked)
+    endings = (mark for mark in marks if mark.type != "turn" and mark.turn_id == question.turn_id)
     if (ending := next(endings, None)) is None:
-        yield Step(question["asked_at"], "waiting", asked_of(question))
+        yield Step(question.asked_at, "waiting", asked_of(question))
         return
-    yield Step(question["asked_at"], "asked", excerpt(question["prompt"]))
+    yield Step(question.asked_at, "asked", excerpt(question.prompt))
     verdict = ending.data.get("verdict", "cancelled")
     by = f"By {Principal.from_json(ending.data['by']).name}." if "by" in ending.data else ""
     stage = verdict if verdict in ("approved", "rejected", "expired", "cancelled") else "answered"
@@ -213,21 +215,21 @@ def _sequel(db: ReadTransaction, row: InputRow, run: RunRow) -> Iterator[Step]:
         yield Step(run.updated_at, "running" if run.in_turn else run.state, run.error)
 
 
-def waited_on(question: Json) -> str:
-    anyone = "anyone but the requester" if "barred" in question else "anyone in the conversation"
-    if "approvers" not in question:
+def waited_on(question: Question) -> str:
+    anyone = "anyone but the requester" if question.barred else "anyone in the conversation"
+    if question.approvers is None:
         return anyone
-    return " or ".join(question["approvers"]) or "nobody (the list of approvers is empty)"
+    return " or ".join(question.approvers) or "nobody (the list of approvers is empty)"
 
 
-def asked_of(question: Json) -> str:
+def asked_of(question: Question) -> str:
     """Who is waited for, and for what."""
-    subject = question.get("tool") or f"“{excerpt(question['prompt'])}”"
+    subject = question.tool or f"“{excerpt(question.prompt)}”"
     what = {
         "approval": f"approve {subject}",
-        "uncertain": f"say whether {subject} took effect before the server stopped",
+        "uncertain": f"say whether {subject} took effect before it was cut off",
     }
-    return f"Waiting on {waited_on(question)} to {what.get(question['kind'], f'answer {subject}')}."
+    return f"Waiting on {waited_on(question)} to {what.get(question.kind, f'answer {subject}')}."
 
 
 def _deliveries(db: ReadTransaction, posts: Sequence[Post], has_leader: bool) -> Iterator[Step]:

@@ -1,9 +1,28 @@
 """A run's records as a person reads them: what was said, each call with its result, and the timings."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from bonnie.store.transaction import ReadTransaction, Record
+from bonnie.store.records import (
+    Body,
+    CallResult,
+    CallStarted,
+    CallTimedOut,
+    HistoryCleared,
+    HistoryCompacted,
+    LateResult,
+    MessagePrepared,
+    ModelReply,
+    Question,
+    Record,
+    StateChanged,
+    TurnBegan,
+    TurnDeferred,
+    UserMessage,
+    Verdict,
+    read_records,
+)
+from bonnie.store.transaction import ReadTransaction
 from bonnie.values import Json, Principal, Usage
 
 _NOTED_STATES = ("failed", "cancelled", "interrupted", "retired")
@@ -13,10 +32,13 @@ _NOTED_STATES = ("failed", "cancelled", "interrupted", "retired")
 class Call:
     name: str
     arguments: str  # JSON text, as the model wrote it; not always valid
-    state: str = "pending"  # then waiting, running, done or failed
+    state: str = "pending"  # then waiting, running, timed out, done or failed
     result: str = ""
     started_at: float | None = None
     seconds: float | None = None
+    id: str = ""
+    timeout_seconds: float | None = None  # if it has timed out
+    late_result: str | None = None  # what it returned after it was given up
     child_id: str = ""
     verdicts: list[tuple[str, str]] = field(default_factory=list)  # each with who gave it, if anyone
 
@@ -24,7 +46,7 @@ class Call:
 @dataclass
 class Item:
     """`kind` is message or reply; or for a note, failed, cancelled, interrupted, retired, recovery,
-    clear or compaction."""
+    deferred, clear or compaction."""
 
     seq: int
     time: float
@@ -42,7 +64,7 @@ class Item:
 
 def window(db: ReadTransaction, run_id: str, until: int, size: int) -> tuple[list[Item], int]:
     """The items of about `size` records that end at `until`, and the `until` of the window before."""
-    records = db.records(run_id, max(until - size, 0), until)
+    records = read_records(db, run_id, max(until - size, 0), until)
     if until <= size:
         return items(records), 0
     # No call is parted from its result, nor a message from its sender.
@@ -51,61 +73,75 @@ def window(db: ReadTransaction, run_id: str, until: int, size: int) -> tuple[lis
 
 
 def _begins_a_step(record: Record) -> bool:
-    return record.type == "reply" or (record.type == "turn" and "cause" not in record.data)
+    body = record.body
+    return isinstance(body, ModelReply) or (isinstance(body, TurnBegan) and body.cause == "message")
 
 
 def items(records: Sequence[Record]) -> list[Item]:
     found: list[Item] = []
-    open_calls: list[Call] = []
+    calls = _Calls()
     sender = ""
     for record in records:
-        data, item = record.data, Item(record.seq, record.time, record.turn_id, record.type)
-        if record.type == "turn" and "cause" not in data:
-            sender = Principal.from_json(data.get("principal")).name
-        elif record.type == "turn" and data["cause"] == "recovery":
-            item.kind = "recovery"
-            found.append(item)
-        elif record.type == "message":
-            item.text, item.context, item.files = data.get("text", ""), data.get("context", ()), _names(data)
-            item.author = "output_schema" if "repair" in data else data.get("by", sender)
-            found.append(item)
-        elif record.type == "prepared":
-            for message in (each for each in found if each.seq == data["message"]):
-                message.context = [*message.context, *data.get("context", ()), *data.get("notes", ())]
-                message.files = [*message.files, *_names(data)]
-        elif record.type == "reply":
-            item.text, item.reasoning = data.get("text", ""), data.get("reasoning", "")
-            item.author, item.seconds = data.get("model", ""), data.get("ms", 0) / 1000
-            item.usage = Usage(*data.get("usage", ()))
-            item.calls = [Call(name, arguments) for _, name, arguments in data.get("calls", ())]
-            open_calls = list(item.calls)
-            found.append(item)
-        elif record.type == "state" and data["state"] in _NOTED_STATES:
-            item.kind, item.text = data["state"], data.get("error") or data.get("reason", "")
-            found.append(item)
-        elif record.type in ("clear", "compaction"):
-            item.text = data.get("summary", "")
-            found.append(item)
-        elif open_calls:
-            _advance(open_calls, record)
+        item = Item(record.seq, record.time, record.turn_id, record.type)
+        match body := record.body:
+            case TurnBegan(cause="message"):
+                sender = Principal.from_json(body.principal).name
+            case TurnBegan(cause="recovery"):
+                found.append(replace(item, kind="recovery"))
+            case UserMessage():
+                item.text, item.context, item.files = body.text, body.context, _names(body.files)
+                item.author = "output_schema" if body.repair else body.by or sender
+                found.append(item)
+            case MessagePrepared():
+                for message in (earlier for earlier in found if earlier.seq == body.message):
+                    message.context = [*message.context, *body.context, *body.notes]
+                    message.files = [*message.files, *_names(body.files)]
+            case ModelReply():
+                item.text, item.reasoning, item.author = body.text, body.reasoning, body.model
+                item.seconds, item.usage = body.ms / 1000, Usage(*body.usage)
+                item.calls = [Call(call.name, call.arguments, id=call.id) for call in body.tool_calls]
+                calls.by_id |= {call.id: call for call in item.calls}
+                found.append(item)
+            case StateChanged() if body.state in _NOTED_STATES:
+                found.append(replace(item, kind=body.state, text=body.error or body.reason))
+            case TurnDeferred():
+                found.append(replace(item, text=body.cause))
+            case HistoryCleared():
+                found.append(item)
+            case HistoryCompacted():
+                found.append(replace(item, text=body.summary))
+            case _:
+                calls.apply(body, record.time)
     return found
 
 
-def _advance(open_calls: list[Call], record: Record) -> None:
-    """Calls run in order, so a record is always about the first that has no result."""
-    call, data = open_calls[0], record.data
-    if record.type == "started":
-        call.state, call.started_at, call.child_id = "running", record.time, data.get("child", "")
-    elif record.type == "suspend":
-        call.state = "waiting"
-    elif record.type == "resume":
-        call.state = "running" if call.child_id else "pending"
-        call.verdicts.append((data["verdict"], Principal.from_json(data["by"]).name if "by" in data else ""))
-    elif record.type == "result":
-        call.state, call.result = "failed" if data.get("error") else "done", data.get("text", "")
-        call.seconds = None if call.started_at is None else record.time - call.started_at
-        del open_calls[0]
+class _Calls:
+    """Follows each call through the records that are about it."""
+
+    def __init__(self) -> None:
+        self.by_id: dict[str, Call] = {}
+        self._asking: Call | None = None
+
+    def apply(self, body: Body | None, time: float) -> None:
+        match body:
+            case CallStarted() if call := self.by_id.get(body.call):
+                call.state, call.started_at, call.child_id = "running", time, body.child
+            case CallTimedOut() if call := self.by_id.get(body.call):
+                call.state, call.timeout_seconds = "timed out", body.seconds
+            case LateResult() if call := self.by_id.get(body.call):
+                call.late_result = body.text
+            case Question():
+                unfinished = (call for call in self.by_id.values() if call.state not in ("done", "failed"))
+                if call := self.by_id.get(body.call) or next(unfinished, None):
+                    call.state = "waiting"
+                self._asking = call
+            case Verdict() if call := self._asking:
+                call.state = "running" if call.child_id else "pending"
+                call.verdicts.append((body.verdict, body.principal.name if body.by else ""))
+            case CallResult() if call := self.by_id.get(body.call):
+                call.state, call.result = "failed" if body.error else "done", body.text
+                call.seconds = None if call.started_at is None else time - call.started_at
 
 
-def _names(data: Json) -> list[str]:
-    return [file["filename"] for file in data.get("files", ())]
+def _names(files: Sequence[Json]) -> list[str]:
+    return [file["filename"] for file in files]

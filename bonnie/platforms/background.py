@@ -7,8 +7,7 @@ from collections.abc import Callable
 from bonnie.errors import BonnieError, TurnStopped
 from bonnie.platforms.errors import PlatformError, TryLater
 from bonnie.redaction import safe_traceback
-from bonnie.stopping import Stop
-from bonnie.threads import NoThread, Workers, spawn
+from bonnie.threads import NoThread, Stop, Workers, spawn
 
 log = logging.getLogger("bonnie")
 

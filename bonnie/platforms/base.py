@@ -9,8 +9,8 @@ from bonnie.platforms import markup
 from bonnie.platforms.errors import CannotTell, PlatformError, Refused
 from bonnie.platforms.previews import Previews
 from bonnie.protocols import Fetched, Finding
-from bonnie.stopping import Stop
 from bonnie.store.transaction import Transaction
+from bonnie.threads import Stop
 from bonnie.values import Destination, File, Json, Principal
 
 REPEAT_MARK = "(possible repeat)"

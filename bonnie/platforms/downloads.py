@@ -13,7 +13,7 @@ from urllib.parse import urljoin, urlsplit
 from bonnie.platforms import web
 from bonnie.platforms.errors import PlatformError, Refused, TryLater
 from bonnie.protocols import Fetched
-from bonnie.stopping import Stop
+from bonnie.threads import Stop
 from bonnie.values import File, Json
 from bonnie.wire import MAX_FILE_BYTES, MAX_FILES
 

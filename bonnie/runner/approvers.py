@@ -9,11 +9,10 @@ from bonnie.redaction import safe_traceback
 from bonnie.runner.runtime import Runtime
 from bonnie.runner.state import questions
 from bonnie.runner.state.transcript import Transcript
-from bonnie.stopping import Stop
 from bonnie.store import runs
 from bonnie.store.runs import RunRow
 from bonnie.store.transaction import ReadTransaction
-from bonnie.threads import spawn
+from bonnie.threads import Stop, spawn
 
 log = logging.getLogger("bonnie")
 
@@ -27,33 +26,33 @@ def refresh(runtime: Runtime, run_id: str) -> None:
     """
     with runtime.journal.read() as db:
         asker = _asker(db, runs.find(db, run_id))
-        if asker is None or (asked := asker.question) is None or "tool" not in asked:
+        if asker is None or (asked := asker.question) is None or not asked.tool:
             return
         transcript = Transcript(asker.id)
         transcript.catch_up(db, asker.seq)
     origin = transcript.origin
     try:
-        approval = runtime.config.approval_of(asked["tool"], asker.subagent, asker.view(), origin.principal)
+        approval = runtime.config.approval_of(asked.tool, asker.subagent, asker.view(), origin.principal)
     except Exception as error:  # the turn checks the answer again before the call runs
         log.error("run=%s could not read its approvers: %s", asker.id, safe_traceback(error))
         return
-    guard = questions.approver_rule(approval, origin.speakers)
-    if approval is None or questions.with_guard(asked, guard) == asked:
+    rule = questions.approver_rule(approval, origin.speakers)
+    if approval is None or questions.with_rule(asked, rule) == asked:
         return
     with runtime.journal.transaction(urgent=True) as tx:
         run = runs.find(tx, asker.id)
         if run is None or run.turn_id != asker.turn_id:
             return
         while run and run.question:  # each run above a subagent shows the same question
-            run.question = questions.with_guard(run.question, guard)
+            run.question = questions.with_rule(run.question, rule)
             parent = runs.find(tx, run.parent_id) if run.parent_id else None
-            run = parent if parent and (parent.question or {}).get("child") == run.id else None
+            run = parent if parent and parent.question and parent.question.child == run.id else None
 
 
 def _asker(db: ReadTransaction, run: RunRow | None) -> RunRow | None:
     """The run whose call the question is about."""
-    while run and run.question and "child" in run.question:
-        run = runs.find(db, run.question["child"])
+    while run and run.question and run.question.child:
+        run = runs.find(db, run.question.child)
     return run
 
 

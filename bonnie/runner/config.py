@@ -13,8 +13,8 @@ from bonnie.redaction import scrub
 from bonnie.threads import ending_forks
 from bonnie.tools.function import from_function
 from bonnie.tools.subagent import Subagent, delegate_tool
-from bonnie.tools.tool import Approval, Tool, ToolSet
-from bonnie.values import Limits, Principal, Run, Usage
+from bonnie.tools.tool import Approval, Tool, ToolContext, ToolOutput, ToolSet
+from bonnie.values import Json, Limits, Principal, Run, Usage
 
 # Bounded, because a `tools` function may make new closures for every turn.
 _tool_for = lru_cache(maxsize=1024)(from_function)
@@ -34,13 +34,25 @@ class AgentProfile:
 
 @dataclass(frozen=True)
 class TurnConfig:
-    """A profile, settled for one turn."""
+    """A profile, resolved for one turn's run and caller."""
 
     model: ChatModel
     system: str
     tools: Mapping[str, Tool]
     specs: tuple[ToolSpec, ...]
     limits: Limits
+
+
+@dataclass
+class ToolExecution:
+    """One execution of a call, as a tool observer sees it. `output` is set before the observer exits."""
+
+    tool: Tool
+    call_id: str
+    display_args: Json
+    needs_approval: bool
+    context: ToolContext
+    output: ToolOutput | None = None
 
 
 @dataclass(kw_only=True)
@@ -54,9 +66,11 @@ class RunnerConfig:
     workspaces: Workspaces | None = None
     before_model: Callable[[Run, Principal], str | None] | None = None
     on_usage: Callable[[Run, Principal, Usage], object] | None = None
-    redelivery_seconds: float = 300  # how long a new owner holds a broker's turn
+    redelivery_seconds: float = 300  # how long a new leader holds a broker's turn
     # Entered around each call of the host's code.
     app_context: Callable[[], AbstractContextManager[Any]] = nullcontext
+    # Entered around each execution of a tool, on the tool's thread. The crash harness watches through one.
+    tool_observers: list[Callable[[ToolExecution], AbstractContextManager[Any]]] = field(default_factory=list)
     tool_sets: dict[int, ToolSet] = field(default_factory=dict)  # those used so far, to be closed
 
     @property
@@ -67,7 +81,7 @@ class RunnerConfig:
     def call_user_code(self, function: Callable[..., Any], *arguments: Any) -> Any:
         with self.app_context(), ending_forks():
             result = function(*arguments)
-        if inspect.iscoroutine(result):  # it is true, so an access rule would admit everyone
+        if inspect.iscoroutine(result):  # which is truthy, so an async `authorize` would allow all
             result.close()
             raise TypeError(f"{result.__qualname__} is async. Give a plain function.")
         return result

@@ -1,4 +1,4 @@
-"""The owner's thread pool: which runs execute now. A run is on at most one thread."""
+"""The thread pool that executes turns. A run is on at most one thread, which claims it in the journal."""
 
 import logging
 import threading
@@ -8,198 +8,149 @@ from collections.abc import Callable
 from functools import partial
 
 from bonnie.errors import JournalUnavailable
-from bonnie.journal import Journal
+from bonnie.journal import Journal, Member
 from bonnie.redaction import safe_traceback
 from bonnie.runner.config import RunnerConfig
 from bonnie.runner.events.bus import EventBus
-from bonnie.runner.state import admission, children, lifecycle, recovery
+from bonnie.runner.run_queue import RunQueue
+from bonnie.runner.state import children, lifecycle
 from bonnie.runner.state.transcript import Transcript
-from bonnie.runner.turn.loop import Turn
-from bonnie.store import runs
+from bonnie.runner.turn.loop import run_turn
+from bonnie.runner.turn.tool_threads import ToolThreads
+from bonnie.runner.turn.turn import Services, Turn
+from bonnie.store import jobs, runs
+from bonnie.store.runs import ReadyRun, RunState
 from bonnie.threads import NoThread, Workers
 
 log = logging.getLogger("bonnie")
 
-CACHED_BYTES = 16 * 1024 * 1024  # of idle runs' histories; a parked run's is never kept
-CACHED_RUNS = 256
+# Idle runs' transcripts are kept, so that a long history is not read again for each turn. Records
+# are only ever appended, so a kept transcript can be behind the journal but never wrong.
+MAX_CACHED_BYTES = 16 * 1024 * 1024
+MAX_CACHED_RUNS = 256
+LAST_TRIES_SECONDS = 3  # how long a stopping process goes on trying to save a step
 
 
 class Executor:
-    def __init__(self, journal: Journal, bus: EventBus, setup: RunnerConfig) -> None:
-        self._journal, self._bus, self._setup = journal, bus, setup
+    def __init__(self, journal: Journal, member: Member, bus: EventBus, config: RunnerConfig) -> None:
+        self.tool_threads = ToolThreads(journal, member)
+        self.restricted_to: frozenset[str] | None = frozenset()  # if set, only these and their children run
+        self._services = Services(journal, member, bus, config, self.tool_threads)
         self._workers = Workers("turn")
         self._changed = threading.Condition()
-        self._waiting: OrderedDict[str, None] = OrderedDict()
-        self._active: dict[str, Turn] = {}  # an entry is the run's lock
-        self._suspects: dict[str, int] = {}  # attempts so far of the runs that a process died under
-        self._cache: OrderedDict[str, Transcript] = OrderedDict()
+        self._queue = RunQueue()
+        self._active: dict[str, ReadyRun] = {}  # an entry is the run's lock within this process
+        self._turns: dict[str, Turn] = {}
+        self._transcripts: OrderedDict[str, Transcript] = OrderedDict()
         self._cached_bytes = 0
         self.is_stopping = False
-        self._forget: list[Callable[[], None]] = []
-        self.only: frozenset[str] | None = None  # if set, only these runs and their children execute
-
-    def start(self) -> None:
-        with self._journal.transaction() as tx:
-            recovery.take_over(tx, self._setup.limits.turns)
-            held = runs.select(tx, "job IS NOT NULL AND attempts > 0 ORDER BY attempts, ready_at")
-        self._suspects = {run.id: run.attempts for run in held}
-        self._forget = [
-            self._bus.listen(runs.WORK_TOPIC, self._offer),
-            self._bus.listen(lifecycle.CANCEL_TOPIC, lambda ids: self._cancel(*ids.split(" "))),
+        self._unsubscribe = [
+            bus.listen(runs.WORK_TOPIC, lambda value: self._offer([ReadyRun.parse(value)])),
+            bus.listen(lifecycle.CANCEL_TOPIC, partial(self._signal, Turn.abort)),
+            bus.listen(lifecycle.INTERRUPT_TOPIC, partial(self._signal, Turn.interrupt)),
         ]
 
     def poll(self) -> None:
-        """Find work that no ring told of, and approvals that have expired."""
-        hold_seconds = self._setup.redelivery_seconds
-        with self._journal.read() as db:
-            ready = runs.ready(db)
-            has_expired = bool(runs.expired(db, time.time()) or recovery.unreleased(db, hold_seconds))
-        for run_id, turn_id, cancelling in ready:
-            if cancelling:
-                self._cancel(run_id, turn_id)
-            elif run_id not in self._active and run_id not in self._waiting:
-                self._offer(run_id)
-        with self._changed:
-            self._dispatch()
-        if has_expired:
-            with self._journal.transaction() as tx:
-                admission.reject_expired(tx)
-                recovery.fail_unreleased(tx, hold_seconds)
-
-    def enforce_deadlines(self) -> None:
-        now = time.monotonic()
-        for turn in list(self._active.values()):
-            if turn.deadline < now:
+        """Enforce the turns' time limits, and make up for any notification that was lost."""
+        turns = {run_id: turn for run_id, turn in self._turns.copy().items() if turn.commits}
+        for turn in turns.values():
+            if turn.config and turn.spent_seconds() > turn.config.limits.seconds:
                 turn.time_out()
+        with self._services.journal.read() as db:
+            claims = {claim.run_id: claim for claim in jobs.claims_of(db, self._services.member.id)}
+            ready = [] if self.is_stopping else jobs.ready(db)
+        for run_id, turn in turns.items():
+            if (claim := claims.get(run_id)) is None or claim.cancelling:
+                turn.abort()
+            elif claim.hold_requested:
+                turn.interrupt()
+        # A claim with no thread is left by a turn that raised. Claiming it again resumes it.
+        orphans = [ReadyRun(run_id, 0, "") for run_id in claims.keys() - turns.keys() - self._active.keys()]
+        self._offer([*orphans, *ready])
 
     def is_executing(self, run_id: str) -> bool:
         return run_id in self._active
 
-    def executing(self) -> list[runs.RunRow]:
-        """The runs that are on a thread, each as its last step left it."""
-        return [turn.moves.run for turn in list(self._active.values())]
-
-    def hold(self, run_id: str) -> None:
-        """Stop a broker's turn and its subagents at their next steps, until they are released."""
-        with self._journal.transaction() as tx:
-            tree = recovery.with_awaited(tx, run) if (run := runs.find(tx, run_id)) else []
-            for each in tree:
-                if each.job == "children":
-                    recovery.hold(tx, each)
-        for each in tree:
-            self._hold_turn(each.id)
-
-    def _hold_turn(self, run_id: str) -> None:
-        with self._changed:
-            if (turn := self._active.get(run_id)) is None and not self.is_stopping:
-                turn = self._turn_for(run_id)
-                turn.interrupt(hold=True)
-                return self._launch(turn)
-        if turn is not None:
-            turn.interrupt(hold=True)
-        return None
-
-    def interrupt(self) -> None:
-        """Start nothing more, and have each turn stop at its next step."""
+    def stop_claiming(self) -> None:
+        """Start nothing more. Turns that are under way give up their runs at the next step."""
         with self._changed:
             self.is_stopping = True
-            turns = list(self._active.values())
+            turns = list(self._turns.values())
         for turn in turns:
             turn.interrupt()
 
-    def join(self) -> None:
-        """Wait for the tools that are running, then record a clean end."""
+    def interrupt(self) -> None:
+        """As `stop_claiming`, for a process that is ending, and so cannot wait long for a failing journal."""
+        self.stop_claiming()
+        for turn in self._turns.copy().values():
+            turn.give_up_at = min(turn.give_up_at, time.monotonic() + LAST_TRIES_SECONDS)
+
+    def join(self, seconds: float) -> bool:
+        """Wait for the turns to end, and return whether they have."""
         with self._changed:
-            self._changed.wait_for(lambda: not self._active)
-        for forget in self._forget:
-            forget()
-        with self._journal.transaction() as tx:
-            recovery.hand_over(tx)
+            if not self._changed.wait_for(lambda: not self._active, seconds):
+                return False
+        while self._unsubscribe:
+            self._unsubscribe.pop()()
+        return True
 
-    def _offer(self, run_id: str) -> None:
-        if self._is_mine(run_id):
-            with self._changed:
-                self._waiting[run_id] = None
-                self._dispatch()
+    def _signal(self, action: Callable[[Turn], None], value: str) -> None:
+        run_id, _, claim = value.partition(" ")
+        if (turn := self._turns.get(run_id)) and str(turn.claim) == claim:
+            action(turn)
 
-    def _is_mine(self, run_id: str) -> bool:
-        if (only := self.only) is None or run_id in only:
+    def _offer(self, ready: list[ReadyRun]) -> None:
+        allowed = [run for run in ready if self._may_execute(run.id)]
+        with self._changed:
+            for run in allowed:
+                self._queue.add(run)
+            self._dispatch()
+
+    def _may_execute(self, run_id: str) -> bool:
+        if (allowed := self.restricted_to) is None or run_id in allowed:
             return True
+        if not allowed:
+            return False
         try:
-            with self._journal.read() as db:
+            with self._services.journal.read() as db:
                 run = runs.find(db, run_id)
-                return run is not None and not only.isdisjoint(children.ancestors(db, run))
+                return run is not None and not allowed.isdisjoint(children.ancestors(db, run))
         except JournalUnavailable:
             return False
 
-    def _cancel(self, run_id: str, turn_id: str) -> None:
-        if not self._is_mine(run_id):
-            return
-        with self._changed:
-            turn = self._active.get(run_id)
-            if turn is None and not self.is_stopping:
-                # Closing it is quick, so it does not queue for a place.
-                self._launch(self._turn_for(run_id), only_to_cancel=True)
-                return
-        if turn is not None:
-            turn.cancel(turn_id)
-
     def _dispatch(self) -> None:
-        while not self.is_stopping and len(self._active) < self._setup.limits.turns:
-            if (run_id := self._next()) is None:
+        limit = self._services.config.limits.turns
+        while not self.is_stopping and len(self._active) < limit and (run := self._queue.take(self._active)):
+            if transcript := self._transcripts.pop(run.id, None):
+                self._cached_bytes -= transcript.size
+            turn = Turn(self._services, transcript or Transcript(run.id))
+            self._active[run.id], self._turns[run.id] = run, turn
+            try:
+                self._workers.run(partial(self._execute, run.id, turn))
+            except NoThread:
+                del self._active[run.id], self._turns[run.id]  # the poll offers it again
                 return
-            del self._waiting[run_id]
-            self._launch(self._turn_for(run_id))
-            if run_id not in self._active:
-                return
 
-    def _next(self) -> str | None:
-        """Suspects go one at a time, and a last attempt goes alone, so that blame falls rightly."""
-        if self._suspects:
-            running = [run_id for run_id in self._active if run_id in self._suspects]
-            suspect = next(iter(running or (each for each in self._suspects if each in self._waiting)), None)
-            if suspect is not None and self._suspects[suspect] == recovery.MAX_ATTEMPTS - 1:
-                return None if self._active else suspect
-            if suspect is not None and not running:
-                return suspect
-        free = (each for each in self._waiting if each not in self._active and each not in self._suspects)
-        return next(free, None)
-
-    def _turn_for(self, run_id: str) -> Turn:
-        if (transcript := self._cache.pop(run_id, None)) is not None:
-            self._cached_bytes -= transcript.size
-        return Turn(self._journal, self._bus, self._setup, transcript or Transcript(run_id))
-
-    def _launch(self, turn: Turn, *, only_to_cancel: bool = False) -> None:
-        self._active[turn.run_id] = turn
+    def _execute(self, run_id: str, turn: Turn) -> None:
+        is_reusable = False
         try:
-            self._workers.run(partial(self._work, turn, only_to_cancel))
-        except NoThread:
-            del self._active[turn.run_id]  # the poll offers it again
-
-    def _work(self, turn: Turn, only_to_cancel: bool) -> None:
-        has_ended = False
-        try:
-            turn.work(only_to_cancel=only_to_cancel)
-            has_ended = True
+            run_turn(turn)
+            is_reusable = turn.run.state is RunState.COMPLETED or turn.run.is_ready
         except JournalUnavailable:
-            time.sleep(0.1)  # the poll offers it again
+            pass  # this process is leaving, and the leader frees its claim
         except Exception as error:
-            log.error("run=%s stopped on %s", turn.run_id, safe_traceback(error))
+            log.error("run=%s stopped on %s", run_id, safe_traceback(error))
         finally:
             with self._changed:
-                del self._active[turn.run_id]
-                if has_ended and turn.moves.run.job != "broker":
-                    self._suspects.pop(turn.run_id, None)
-                    self._keep(turn)
+                del self._active[run_id], self._turns[run_id]
+                if is_reusable:
+                    self._keep(turn.transcript)
                 self._dispatch()
                 self._changed.notify_all()
 
-    def _keep(self, turn: Turn) -> None:
-        transcript = turn.moves.transcript
-        if turn.moves.run.state not in ("completed", "running") or turn.moves.run.job == "children":
-            return
-        self._cache[turn.run_id] = transcript
+    def _keep(self, transcript: Transcript) -> None:
+        cache = self._transcripts
+        cache[transcript.run_id] = transcript
         self._cached_bytes += transcript.size
-        while len(self._cache) > CACHED_RUNS or (self._cached_bytes > CACHED_BYTES and len(self._cache) > 1):
-            self._cached_bytes -= self._cache.popitem(last=False)[1].size
+        while len(cache) > MAX_CACHED_RUNS or (self._cached_bytes > MAX_CACHED_BYTES and len(cache) > 1):
+            self._cached_bytes -= cache.popitem(last=False)[1].size

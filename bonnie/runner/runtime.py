@@ -1,4 +1,4 @@
-"""What the channels of one agent share: its journal, its bell and its way in."""
+"""What the channels of one agent share: the journal, the event bus and admission."""
 
 import threading
 import time
@@ -11,13 +11,14 @@ from bonnie.protocols import Service
 from bonnie.runner.config import RunnerConfig
 from bonnie.runner.events.bus import EventBus
 from bonnie.runner.executor import Executor
+from bonnie.runner.health import Health
 from bonnie.runner.state.admission import Admitted, admit
 from bonnie.store import inbox, outbox, runs
 from bonnie.store.rejections import AuthFailureCounter
 from bonnie.store.transaction import Transaction
 from bonnie.values import Input, Run, new_id
 
-POLL_SECONDS = 1  # covers a lost ring
+POLL_SECONDS = 1  # covers a lost notification
 
 
 class Runtime:
@@ -26,18 +27,15 @@ class Runtime:
         self.config = config
         self.bus = EventBus()
         self.auth_failures = AuthFailureCounter(journal)
-        self.services: dict[str, Service] = {}  # run by the owner, in this order
+        self.services: dict[str, Service] = {}  # run by the leader, in this order
         self.stopping = threading.Event()  # this process is shutting down
-        self.pool: Executor | None = None  # while this process owns the journal
+        self.leader_jobs: list[tuple[float, Callable[[], object]]] = []  # each with its interval in seconds
+        self.executor: Executor | None = None  # while this process is a member of the journal
+        self.health = Health(journal)
         journal.on_commit = self.bus.notify
 
     def is_executing(self, run_id: str) -> bool:
-        return (pool := self.pool) is not None and pool.is_executing(run_id)
-
-    def hold(self, run_id: str) -> None:
-        """Stop a broker's turn at its next step, until `recovery.release`."""
-        if pool := self.pool:
-            pool.hold(run_id)
+        return (executor := self.executor) is not None and executor.is_executing(run_id)
 
     def admit(self, given: Input) -> Admitted:
         """Returns once the input is on disk, and not before."""

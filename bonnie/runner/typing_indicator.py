@@ -6,11 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
+from bonnie.errors import JournalUnavailable
 from bonnie.platforms.background import BestEffortTasks
 from bonnie.platforms.base import Platform
 from bonnie.runner.runtime import Runtime
 from bonnie.runner.state import replies
-from bonnie.store import runs
+from bonnie.store import jobs, runs
+from bonnie.store.runs import Job
 from bonnie.threads import spawn
 from bonnie.values import Json
 
@@ -56,12 +58,16 @@ class TypingIndicator:
 
     def _look(self) -> bool:
         """Returns whether any run has work to do."""
-        working = pool.executing() if (pool := self._runtime.pool) else []
+        try:
+            with self._runtime.journal.read() as db:
+                working = jobs.claimed(db)
+        except JournalUnavailable:
+            return True
         places = {
             (run.turn_id, place["channel"], place["target"]): place
             for run in working
             for place in run.reply_to or ()
-            if run.job == "turn" and "/new-" not in place["target"]
+            if run.job is Job.TURN and "/new-" not in place["target"]
         }
         for key, place in places.items():
             if (platform := self._platforms.get(key[1])) and platform.activity_seconds:

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from bonnie.runner.state import lifecycle
 from bonnie.store import inbox, occurrences, outbox, runs
 from bonnie.store.occurrences import Occurrence, Work
+from bonnie.store.records import ModelReply, Record, StateChanged, read_records
 from bonnie.store.runs import RunRow
-from bonnie.store.transaction import ReadTransaction, Record, Transaction
+from bonnie.store.transaction import ReadTransaction, Transaction
 from bonnie.values import Run, Usage
 
 _ENDINGS = ("completed", "failed", "cancelled")
@@ -90,17 +91,18 @@ def _after_the_question(db: ReadTransaction, run: RunRow, work: Work, asking_tur
     for record in _records(db, run, work.after):
         if not (is_ours := is_ours or record.turn_id == asking_turn):
             continue
-        if record.type == "reply":
-            text, usage = record.data.get("text", ""), usage + Usage(*record.data.get("usage", ()))
-        elif record.type == "state" and (state := record.data["state"]) in _ENDINGS:
-            response, error = text if state == "completed" else "", record.data.get("error", "")
-            return Run(run.id, state, turn_id=record.turn_id, response=response, error=error, usage=usage)
+        match record.body:
+            case ModelReply() as reply:
+                text, usage = reply.text, usage + Usage(*reply.usage)
+            case StateChanged(state, error) if state in _ENDINGS:
+                response = text if state == "completed" else ""
+                return Run(run.id, state, turn_id=record.turn_id, response=response, error=error, usage=usage)
     return run.view() if run.state == "waiting" else None
 
 
 def _records(db: ReadTransaction, run: RunRow, after: int) -> Iterator[Record]:
     for start in range(after, run.seq, _RECORDS_A_READ):
-        yield from db.records(run.id, start, start + _RECORDS_A_READ)
+        yield from read_records(db, run.id, start, start + _RECORDS_A_READ)
 
 
 def erase(tx: Transaction, run_id: str) -> None:

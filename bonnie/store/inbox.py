@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from bonnie.errors import Overloaded
-from bonnie.runner.state.questions import as_suspend
 from bonnie.store import attachments
+from bonnie.store.records import Question
 from bonnie.store.runs import RunRow
 from bonnie.store.transaction import ReadTransaction, Scan, Transaction, contains, dumps, loads, searchable
 from bonnie.values import ANONYMOUS, Input, Json, Run, Submission, Usage, drop_empty, new_id
@@ -52,7 +52,7 @@ def as_run(run_id: str, outcome: Json) -> Run:
         turn_id=outcome.get("turn_id", ""),
         response=outcome.get("response", ""),
         output=outcome.get("output"),
-        suspend=as_suspend(outcome["question"]) if "question" in outcome else None,
+        suspend=Question.from_json(outcome["question"]).to_suspend() if "question" in outcome else None,
         error=outcome.get("error", ""),
         usage=Usage(*outcome.get("usage", ())),
     )
@@ -76,6 +76,7 @@ def prepare(
         request_id=given.request_id,
         trace=given.trace,
         task_id=given.task_id,
+        caller_waits=given.caller_waits,
         from_broker=given.redelivered_by_broker,
     )
     if given.output_schema is not None:

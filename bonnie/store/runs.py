@@ -2,21 +2,75 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime
+from enum import StrEnum
 from operator import add, attrgetter
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from bonnie.errors import InvalidRunId, NotFound
-from bonnie.runner.state.questions import as_suspend
-from bonnie.store import nats_tasks, totals
-from bonnie.store.transaction import ReadTransaction, Record, Transaction, contains, dumps, loads, searchable
+from bonnie.store import nats_tasks, records, totals
+from bonnie.store.records import Body, Question, StateChanged
+from bonnie.store.transaction import ReadTransaction, Transaction, contains, dumps, loads, searchable
 from bonnie.values import Json, Run, Usage
 
-STATES = ("pending", "running", "waiting", "interrupted", "completed", "failed", "cancelled", "retired")
-READY_JOBS = ("turn", "compact")
-WORK_TOPIC = "work"  # rung with the ID of a run that has become ready
+WORK_TOPIC = "work"  # notified with a `ReadyRun`
+
+
+class RunState(StrEnum):
+    """What clients see of a run."""
+
+    PENDING = "pending"
+    RUNNING = "running"
+    WAITING = "waiting"
+    INTERRUPTED = "interrupted"
+    COMPLETED = "completed"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    RETIRED = "retired"
+
+
+class Job(StrEnum):
+    """What Bonnie owes a run. The first two need a thread, and the others wait without one."""
+
+    TURN = "turn"
+    COMPACT = "compact"
+    CHILDREN = "children"  # for its child runs to end
+    BROKER = "broker"  # for JetStream to deliver its task again
+    OUTAGE = "outage"  # for its model's provider
+    THREAD = "thread"  # for the thread of a call that timed out, before the call is repeated
+
+
+STATES = tuple(state.value for state in RunState)
+_IN_TURN = {Job.TURN, Job.CHILDREN, Job.BROKER, Job.OUTAGE, Job.THREAD}
+_AT_REST = {None, Job.COMPACT}
+LEGAL_JOBS: dict[RunState, Collection[Job | None]] = {
+    RunState.PENDING: _AT_REST,
+    RunState.RUNNING: _IN_TURN,
+    RunState.WAITING: {None},
+    RunState.INTERRUPTED: {Job.TURN, Job.BROKER},
+    RunState.COMPLETED: _AT_REST,
+    RunState.FAILED: _AT_REST,
+    RunState.CANCELLED: _AT_REST,
+    RunState.RETIRED: {None},
+}
+
+
+class ReadyRun(NamedTuple):
+    """What an executor needs in order to queue a run for a thread."""
+
+    id: str
+    attempts: int
+    sender: str
+
+    def __str__(self) -> str:
+        return f"{self.id} {self.attempts} {self.sender[:200]}"
+
+    @classmethod
+    def parse(cls, text: str) -> "ReadyRun":
+        run_id, attempts, sender = [*text.split(" ", 2), "", ""][:3]  # format 7 sent only the ID
+        return cls(run_id, int(attempts or 0), sender)
 
 
 @dataclass(slots=True)
@@ -34,26 +88,37 @@ class RunRow:
     owner: str = ""
     created_at: float = 0
     updated_at: float = 0
-    state: str = ""
-    seq: int = 0
+    state: RunState = RunState.PENDING
+    seq: int = 0  # of its last record
     turn_id: str = ""
-    job: str | None = None
+    job: Job | None = None
     ready_at: float | None = None
-    cancelling: bool = False
-    attempts: int = 0
+    sender: str = ""  # the principal whose input began the turn; senders share threads fairly
+    claimed_by: str | None = None  # the member that executes it now
+    claim: int = 0  # one more at each claim, so that an earlier holder is fenced out
+    claim_commits: int = 0  # lets the holder find out whether a commit landed whose reply was lost
+    cancelling: bool = False  # asks the holder to close the turn
+    hold_requested: bool = False  # asks the holder to set the turn aside for its broker
+    attempts: int = 0  # how many processes have died while executing this turn
+    spent_seconds: float = 0  # of the turn's time limit
+    waits_on: str = ""  # a model's name in an outage, or the member that has an abandoned thread
+    wake_at: float | None = None  # when that wait is given up
+    wait_error: str = ""
+    delayed_since: float | None = None  # when an outage first held up its next model call
+    delay_announced: bool = False
     from_broker: bool = False
     expires_at: float | None = None
     parent_id: str | None = None
     child_key: str = ""
     background: bool = False
-    awaited: bool = False
+    awaited: bool = False  # its parent's turn cannot complete before it does
     has_children: bool = False
     subagent: str = ""
-    barred: bool = False
+    barred: bool = False  # closed to new work, by cancel-owned
     error: str = ""
     response: str = ""
     output: Any = None
-    question: Json | None = None
+    question: Question | None = None
     reply_to: list[Json] | None = None
     usage: list[int] | None = None
     total_usage: list[int] | None = None
@@ -63,25 +128,45 @@ class RunRow:
 
     @property
     def in_turn(self) -> bool:
-        return self.state in ("running", "interrupted")
+        return self.state in (RunState.RUNNING, RunState.INTERRUPTED)
 
-    def record(self, tx: Transaction, record_type: str, data: Json) -> int:
+    @property
+    def is_ready(self) -> bool:
+        """Whether its job needs a thread. It may have one already."""
+        return self.job in (Job.TURN, Job.COMPACT)
+
+    def record(self, tx: Transaction, body: Body) -> int:
+        """Append a record, and return its position."""
         self.seq += 1
         self.updated_at = tx.now
-        record = Record(self.seq, record_type, self.turn_id, tx.now, data)
-        tx.append(self.id, record)
-        totals.count(tx, self.channel, self.id, record)
-        if record_type == "state":
-            nats_tasks.note_state(tx, self.id, self.seq)
+        records.append(tx, self.id, self.seq, self.turn_id, body)
+        totals.count(tx, self.channel, self.id, self.seq, body)
         return self.seq
 
-    def set_state(self, tx: Transaction, state: str, **data: Any) -> None:
+    def set_state(self, tx: Transaction, state: RunState, *, error: str = "", reason: str = "") -> None:
         self.state = state
-        self.record(tx, "state", {"state": state, **data})
+        self.record(tx, StateChanged(state.value, error, reason))
+        nats_tasks.note_state(tx, self.id, self.seq)
 
-    def make_ready(self, tx: Transaction, job: str = "turn") -> None:
-        self.job, self.ready_at = job, tx.now
-        tx.notify(WORK_TOPIC, self.id)
+    def set_job(self, job: Job | None) -> None:
+        """Also gives up the claim, so the thread that holds it stops at its next commit."""
+        self.job, self.claimed_by, self.wake_at = job, None, None
+
+    def make_ready(self, tx: Transaction, job: Job = Job.TURN, *, keep_place: bool = False) -> None:
+        self.set_job(job)
+        self.ready_at = self.ready_at if keep_place else tx.now
+        tx.notify(WORK_TOPIC, str(ReadyRun(self.id, self.attempts, self.sender)))
+
+    def wait(self, job: Job, *, on: str, until: float, error: str) -> None:
+        """Give up the thread. If nothing makes the run ready by `until`, its turn fails with `error`."""
+        self.set_job(job)
+        self.waits_on, self.wake_at, self.wait_error, self.attempts = on, until, error, 0
+
+    def end_job(self) -> None:
+        self.set_job(None)
+        self.ready_at = self.delayed_since = None
+        self.cancelling = self.hold_requested = self.delay_announced = self.from_broker = False
+        self.attempts, self.spent_seconds, self.waits_on, self.wait_error = 0, 0, "", ""
 
     def add_usage(self, usage: Usage) -> None:
         counts = usage.counts()
@@ -93,10 +178,7 @@ class RunRow:
         if values == self.saved:
             return
         changed = [at for at, value in enumerate(values) if not self.saved or value != self.saved[at]]
-        stored = [
-            dumps(values[at]) if at >= _FIRST_JSON and values[at] is not None else values[at]
-            for at in changed
-        ]
+        stored = [_stored(at, values[at]) for at in changed]
         if self.saved is None:
             self.number = tx.one(_INSERT, stored)[0]
         else:
@@ -109,11 +191,11 @@ class RunRow:
         return Run(
             self.id,
             # A saved cancel is certain, so it shows before the turn has stopped.
-            "cancelled" if self.cancelling else self.state,
+            "cancelled" if self.cancelling else self.state.value,
             turn_id=self.turn_id,
             response=self.response,
             output=self.output,
-            suspend=as_suspend(self.question) if self.question else None,
+            suspend=self.question.to_suspend() if self.question else None,
             error=self.error,
             usage=Usage(*self.usage or ()),
             total_usage=Usage(*self.total_usage or ()),
@@ -137,6 +219,12 @@ _INSERT = (
 _SELECT = f"SELECT {', '.join(_COLUMNS)}, number FROM runs WHERE "
 
 
+def _stored(column: int, value: Any) -> Any:
+    if column < _FIRST_JSON or value is None:
+        return value.value if isinstance(value, StrEnum) else value
+    return dumps(value.to_json() if isinstance(value, Question) else value)
+
+
 def select(db: ReadTransaction, where: str, parameters: Sequence[Any] = ()) -> list[RunRow]:
     if isinstance(db, Transaction):
         db.flush()
@@ -144,8 +232,11 @@ def select(db: ReadTransaction, where: str, parameters: Sequence[Any] = ()) -> l
 
 
 def _load(db: ReadTransaction, row: Sequence[Any]) -> RunRow:
-    values = (*row[:_FIRST_JSON], *[text and loads(text) for text in row[_FIRST_JSON:-1]])
-    run = RunRow(*values, number=row[-1], saved=values)  # type: ignore[misc]
+    values = [*row[:_FIRST_JSON], *[text and loads(text) for text in row[_FIRST_JSON:-1]]]
+    run = RunRow(*values, number=row[-1])  # type: ignore[misc]
+    run.state, run.job = RunState(run.state), run.job and Job(run.job)
+    run.question = run.question and Question.from_json(cast(Json, run.question))
+    run.saved = _values(run)
     return cast(RunRow, db.rows.setdefault(run.id, run)) if isinstance(db, Transaction) else run
 
 
@@ -173,7 +264,7 @@ def at(db: ReadTransaction, address: str) -> RunRow | None:
 def create(tx: Transaction, run_id: str = "", **columns: Any) -> RunRow:
     run = RunRow(id=run_id or f"run-{os.urandom(8).hex()}", created_at=tx.now, **columns)
     tx.rows[run.id] = run
-    run.set_state(tx, "pending")
+    run.set_state(tx, RunState.PENDING)
     if run.address:
         tx.execute("INSERT INTO addresses VALUES (?, ?)", (run.address, run.id))
     return run
@@ -192,14 +283,6 @@ def rebind(tx: Transaction, old_address: str, new_address: str) -> None:
 
 def children(db: ReadTransaction, parent: RunRow) -> list[RunRow]:
     return select(db, "parent_id = ? ORDER BY number", (parent.id,)) if parent.has_children else []
-
-
-def ready(db: ReadTransaction) -> list[tuple[str, str, bool]]:
-    """ID, turn ID and `cancelling` of each run that has work to do, oldest first."""
-    return db.all(
-        "SELECT id, turn_id, cancelling FROM runs"
-        " WHERE job IS NOT NULL AND job IN ('turn', 'compact') ORDER BY ready_at"
-    )
 
 
 def expired(db: ReadTransaction, now: float) -> list[RunRow]:
@@ -250,7 +333,7 @@ def count_by_state(db: ReadTransaction) -> dict[str, int]:
 
 
 def erase(tx: Transaction, run: RunRow) -> None:
-    tx.erase_records(run.id)
+    records.erase(tx, run.id)
     unbind(tx, run.id)
     tx.execute("DELETE FROM runs WHERE number = ?", (run.number,))
     del tx.rows[run.id]

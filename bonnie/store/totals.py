@@ -3,7 +3,17 @@
 import math
 from typing import NamedTuple
 
-from bonnie.store.transaction import ReadTransaction, Record, Transaction, loads
+from bonnie.store.records import (
+    Body,
+    CallResult,
+    HistoryCompacted,
+    ModelReply,
+    StateChanged,
+    TurnBegan,
+    read_records,
+)
+from bonnie.store.transaction import ReadTransaction, Transaction, loads
+from bonnie.values import Usage
 
 ENDINGS = ("completed", "waiting", "failed", "cancelled")
 BOUNDS = (0.1, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0, 300.0, 900.0, math.inf)  # in seconds
@@ -33,30 +43,30 @@ def read(db: ReadTransaction) -> list[Totals]:
     return [Totals(*row) for row in db.all(f"SELECT {_COLUMNS} FROM turn_totals")]
 
 
-def count(tx: Transaction, channel: str, run_id: str, record: Record) -> None:
+def count(tx: Transaction, channel: str, run_id: str, seq: int, body: Body) -> None:
     """Add to the totals if this new record ends a turn or a compaction."""
-    if record.type == "state" and record.data["state"] in ENDINGS:
-        tx.execute(_ADD, _of_turn(tx, channel, run_id, record))
-    elif record.type == "compaction":
-        tx.execute(_ADD, Totals(channel, "", math.inf, 0, 0, *_tokens([record])))
+    if isinstance(body, StateChanged) and body.state in ENDINGS:
+        tx.execute(_ADD, _of_turn(tx, channel, run_id, seq, body.state))
+    elif isinstance(body, HistoryCompacted):
+        spent = Usage(*body.usage)
+        tx.execute(_ADD, Totals(channel, "", math.inf, 0, 0, spent.input_tokens, spent.output_tokens))
 
 
-def _of_turn(db: ReadTransaction, channel: str, run_id: str, ending: Record) -> Totals:
+def _of_turn(tx: Transaction, channel: str, run_id: str, seq: int, state: str) -> Totals:
     """Cancelling a parked run ends no turn: it has no `turn` record, so only its calls count."""
-    records = db.records(run_id, _previous_rest(db, run_id, ending.seq), ending.seq)
-    starts = [record.time for record in records if record.type == "turn"]
-    results = [record for record in records if record.type == "result"]
-    seconds = max(0.0, ending.time - min(starts, default=ending.time))
-    return Totals(
-        channel,
-        ending.data["state"],
-        next(bound for bound in BOUNDS if seconds <= bound),
-        1 if starts else 0,
-        seconds,
-        *_tokens([record for record in records if record.type == "reply"]),
-        len(results),
-        sum(bool(record.data.get("error")) for record in results),
-    )
+    starts, spent, errors = [], Usage(), []
+    for record in read_records(tx, run_id, _previous_rest(tx, run_id, seq), seq):
+        match record.body:
+            case TurnBegan():
+                starts.append(record.time)
+            case ModelReply(usage=usage):
+                spent += Usage(*usage)
+            case CallResult(error=error):
+                errors.append(error)
+    seconds = max(0.0, tx.now - min(starts, default=tx.now))
+    bound = next(bound for bound in BOUNDS if seconds <= bound)
+    tokens = spent.input_tokens, spent.output_tokens
+    return Totals(channel, state, bound, 1 if starts else 0, seconds, *tokens, len(errors), sum(errors))
 
 
 def _previous_rest(db: ReadTransaction, run_id: str, seq: int) -> int:
@@ -70,8 +80,3 @@ def _previous_rest(db: ReadTransaction, run_id: str, seq: int) -> int:
         if loads(row[1])["state"] not in ("running", "interrupted"):
             return seq
     return 0
-
-
-def _tokens(records: list[Record]) -> tuple[int, int]:
-    usages = [usage for record in records if (usage := record.data.get("usage"))]
-    return sum(usage[0] for usage in usages), sum(usage[1] for usage in usages)

@@ -1,16 +1,15 @@
-"""What a reader or a writer of the journal holds: a snapshot, a transaction, and the records."""
+"""What a reader or a writer of the journal holds: a snapshot, or a transaction."""
 
 import json
 import sqlite3
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from pydantic_core import to_jsonable_python
 from sqlite_utils import Database
 
-from bonnie.values import Json
+from bonnie import clock
 
 _encoder = json.JSONEncoder(
     ensure_ascii=False,
@@ -78,19 +77,6 @@ class Scan:
         return contains(f"'/' || {address} || '/'", "'/' || ? || '/'")
 
 
-class Record(NamedTuple):
-    seq: int
-    type: str
-    turn_id: str
-    time: float
-    data: Json
-
-
-def as_record(row: Sequence[Any]) -> Record:
-    seq, kind, turn_id, at, data = row
-    return Record(seq, kind, turn_id, at, loads(data))
-
-
 class Row(Protocol):
     def save(self, tx: "Transaction") -> None: ...
 
@@ -100,6 +86,7 @@ class ReadTransaction:
 
     def __init__(self, db: Database) -> None:
         self._db = db
+        self.now = clock.now()
 
     def execute(self, sql: str, parameters: Sequence[Any] = ()) -> sqlite3.Cursor:
         return self._db.execute(sql, parameters)
@@ -112,29 +99,6 @@ class ReadTransaction:
         rows = self.all(sql, parameters)
         return rows[0] if rows else None
 
-    def records(self, run_id: str, after: int = 0, until: int = 2**62) -> list[Record]:
-        return self._records("run_id = ? AND seq > ? AND seq <= ?", (run_id, after, until))
-
-    def turn_marks(self, run_id: str, since: float) -> list[Record]:
-        """The records that begin the run's turns and end its questions, from a time on."""
-        return self._records(
-            "run_id = ? AND type IN ('turn', 'resume', 'cancel') AND time >= ?", (run_id, since)
-        )
-
-    def _records(self, where: str, parameters: Sequence[Any]) -> list[Record]:
-        rows = self.all(
-            f"SELECT seq, type, turn_id, time, data FROM records WHERE {where} ORDER BY seq", parameters
-        )
-        return list(map(as_record, rows))
-
-    def last_seq(self, run_id: str, record_type: str) -> int:
-        """The position of the run's newest record of this type, or 0."""
-        row = self.one(
-            "SELECT seq FROM records WHERE run_id = ? AND type = ? ORDER BY seq DESC LIMIT 1",
-            (run_id, record_type),
-        )
-        return int(row[0]) if row else 0
-
     def get_meta(self, name: str) -> Any:
         row = self.one("SELECT value FROM facts WHERE name = ?", (name,))
         return loads(row[0]) if row else None
@@ -145,15 +109,8 @@ class Transaction(ReadTransaction):
 
     def __init__(self, db: Database) -> None:
         super().__init__(db)
-        self.now = time.time()
         self.rows: dict[str, Row] = {}  # loaded once, changed in memory, saved by `flush`
         self.notifications: dict[tuple[str, str], None] = {}
-
-    def append(self, run_id: str, record: Record) -> None:
-        self.execute(
-            "INSERT INTO records (run_id, seq, type, turn_id, time, data) VALUES (?, ?, ?, ?, ?, ?)",
-            (run_id, *record[:4], dumps(record.data)),
-        )
 
     def notify(self, topic: str, value: str = "") -> None:
         """Tell the topic's listeners, in every process, once this is committed."""
@@ -164,9 +121,6 @@ class Transaction(ReadTransaction):
             "INSERT INTO facts VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET value = excluded.value",
             (name, dumps(value)),
         )
-
-    def erase_records(self, run_id: str) -> None:
-        self.execute("DELETE FROM records WHERE run_id = ?", (run_id,))
 
     def flush(self) -> None:
         """Save the changed run rows. Needed before a query that must see them."""

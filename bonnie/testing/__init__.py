@@ -10,12 +10,14 @@ if TYPE_CHECKING:
     from bonnie.testing.crash.server import Server
     from bonnie.testing.crash.sweep import BrokenPromise, sweep
     from bonnie.testing.platforms import FakeDiscord, FakeGitHub, FakeSlack, FakeTelegram
+    from bonnie.testing.stepping import run_until_idle
 
 # Imported on first use: an application that only wants the scripted model pays for nothing else.
 _MODULES = {
     "BrokenPromise": "crash.sweep",
     "Server": "crash.server",
     "sweep": "crash.sweep",
+    "run_until_idle": "stepping",
     **dict.fromkeys(["FakeDiscord", "FakeGitHub", "FakeSlack", "FakeTelegram"], "platforms"),
 }
 __all__ = [
@@ -31,6 +33,7 @@ __all__ = [
     "effect",
     "last_said",
     "pause",
+    "run_until_idle",
     "sweep",
 ]
 

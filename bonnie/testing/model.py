@@ -7,7 +7,7 @@ from typing import Any
 
 from bonnie.errors import ModelError
 from bonnie.protocols import Progress, Prompt, Reply
-from bonnie.stopping import Stop
+from bonnie.threads import Stop
 from bonnie.values import Message, ToolCall, Usage, new_id
 
 _NOT_SAID = ("[context] ", "[speaker] ")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from bonnie.agent import Bonnie
+from bonnie.clock import Clock, injected
 from bonnie.testing.model import ScriptedModel
 
 if TYPE_CHECKING:
@@ -40,3 +41,10 @@ def crash_server(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Callable[
         yield lambda factory, **options: servers.enter_context(
             closing(Server(factory, tmp_path_factory.mktemp("server"), **options))
         )
+
+
+@pytest.fixture
+def clock() -> Iterator[Clock]:
+    """`clock.advance(seconds)` moves the time that expiries, retries and outages go by."""
+    with injected(Clock()) as running:
+        yield running

@@ -7,7 +7,7 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from functools import partial
 from typing import Any
 
-from bonnie.stopping import Stop, Wakeup
+from bonnie.threads import Stop, Wakeup
 
 MAX_ITEMS = 100_000  # an endless generator must not fill the memory
 

@@ -13,8 +13,7 @@ from pydantic_core import to_json, to_jsonable_python
 
 from bonnie.errors import ToolError, TurnStopped
 from bonnie.redaction import describe, safe_traceback, scrub, well_formed
-from bonnie.stopping import Stop
-from bonnie.threads import ending_forks
+from bonnie.threads import Stop, ending_forks
 from bonnie.tools.lazy import Unfinished, finish
 from bonnie.tools.tool import Tool, ToolContext, ToolOutput
 from bonnie.values import File, Json

@@ -8,7 +8,7 @@ from typing import Any, Literal, Protocol, runtime_checkable
 
 from bonnie.errors import ConfigError
 from bonnie.protocols import Source, ToolSpec
-from bonnie.stopping import Stop
+from bonnie.threads import Stop
 from bonnie.values import ANONYMOUS, Destination, File, Json, Principal
 
 OnCrash = Literal["ask", "retry", "report"]

@@ -24,9 +24,9 @@ from bonnie.runner.state import lifecycle
 from bonnie.runner.state.admission import Admitted
 from bonnie.runner.state.chat import ChatAdmission, QuestionInFlight
 from bonnie.runner.typing_indicator import TypingIndicator
-from bonnie.stopping import Stop
 from bonnie.store import outbox, rejections
 from bonnie.store.transaction import Transaction
+from bonnie.threads import Stop
 from bonnie.values import Destination, Json, Principal, drop_empty
 from bonnie.views.routing import MountContext, error_response, json_response, read_raw
 

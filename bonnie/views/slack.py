@@ -19,8 +19,8 @@ from bonnie.platforms.payload import Payload
 from bonnie.platforms.slack import events as slack_events
 from bonnie.platforms.slack.api import CLOCK_SKEW, SlackPlatform
 from bonnie.protocols import Finding
-from bonnie.stopping import Stop
 from bonnie.store import runs
+from bonnie.threads import Stop
 from bonnie.values import Destination, Json
 from bonnie.views.chat import Allow, Channel, Handler
 from bonnie.views.routing import MountContext

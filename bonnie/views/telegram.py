@@ -19,7 +19,7 @@ from bonnie.platforms.telegram import albums as telegram_albums
 from bonnie.platforms.telegram import events as telegram_updates
 from bonnie.platforms.telegram.api import UPDATES, TelegramPlatform
 from bonnie.protocols import Finding
-from bonnie.stopping import Stop
+from bonnie.threads import Stop
 from bonnie.values import Destination, Json, drop_empty
 from bonnie.views.chat import Allow, Channel, Handler
 from bonnie.views.routing import MountContext

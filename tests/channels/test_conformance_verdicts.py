@@ -1,14 +1,10 @@
 """On every chat channel, people are told the truth about questions and actions."""
 
-import time
-from types import SimpleNamespace
-
 import pytest
 from chat_support import WITH_BUTTONS, echo, refund_tool
 from support import until
 
 from bonnie.errors import ModelError
-from bonnie.store import transaction as transactions
 from bonnie.testing import call
 
 
@@ -27,15 +23,13 @@ def test_an_answer_is_refused_aloud_when_the_list_of_approvers_is_empty(fake, st
     assert "list of approvers is empty" in fake.texts()[-1] and done == []
 
 
-def test_text_answers_after_the_clock_was_set_back(fake, start, done, monkeypatch):
-    with monkeypatch.context() as ahead:
-        ahead.setattr(
-            transactions, "time", SimpleNamespace(time=lambda: time.time() + 20)
-        )  # not the platform's
-        bot = start(fake, tools=[refund_tool(done)])
-        target = fake.say("refund 7").target
-        fake.wait_for(1)
-        bot.settle()
+def test_text_answers_after_the_clock_was_set_back(fake, start, done, clock):
+    clock.advance(20)  # not the platform's
+    bot = start(fake, tools=[refund_tool(done)])
+    target = fake.say("refund 7").target
+    fake.wait_for(1)
+    bot.settle()
+    clock.advance(-20)
     fake.say("approve", to=target)
     until(lambda: done)
 

@@ -84,7 +84,9 @@ def test_call_does_not_wait_for_one_that_began_as_it_ended(make_agent, desk, mon
     agent = make_agent(**desk.settings)
     handing_over, go_on = threading.Event(), threading.Event()
     join = Executor.join
-    monkeypatch.setattr(Executor, "join", lambda pool: (handing_over.set(), go_on.wait(30), join(pool)))
+    monkeypatch.setattr(
+        Executor, "join", lambda *given: (handing_over.set(), go_on.wait(30), join(*given))[-1]
+    )
     with ThreadPoolExecutor() as pool:
         first = pool.submit(agent.at("a").send, "hi")
         handing_over.wait(30)

@@ -8,6 +8,7 @@ import pytest
 from support import until
 
 from bonnie import Approval, Principal, ToolContext, Unauthenticated, allow_anonymous, owner_only, tool
+from bonnie.store.records import read_records
 from bonnie.testing import call, last_said
 
 
@@ -146,7 +147,7 @@ def test_only_a_listed_approver_decides(desk):
     api.as_user("boss").answer(run_id, approved=True)
     assert api.done == [(500, "test:ann", "test:boss"), "note"]
     with api.agent._mount_context.runtime.journal.read() as db:
-        (decided,) = [record for record in db.records(run_id) if record.type == "resume"]
+        (decided,) = [record for record in read_records(db, run_id) if record.type == "resume"]
     assert (decided.data["by"]["id"], decided.data["verdict"]) == ("boss", "approved")
 
 

@@ -3,6 +3,9 @@ import re
 
 from support import ROOT
 
+from bonnie.store.records import Body
+from bonnie.store.runs import Job
+
 PACKAGE = ROOT / "bonnie"
 
 
@@ -32,3 +35,17 @@ def test_flask_and_asyncio_stay_where_they_belong():
         "views",
     }
     assert {importer for importer, name in imports() if name[0] == "asyncio"} == {"nats", "tools"}
+
+
+def test_the_runners_folders_import_downward():
+    depth = {"turn": 1, "events": 2, "state": 3, "config": 4}
+    for path in (PACKAGE / "runner").rglob("*.py"):
+        importer = path.relative_to(PACKAGE / "runner").parts[0].removesuffix(".py")
+        for imported in re.findall(r"from bonnie\.runner(?:\.| import )(\w+)", path.read_text()):
+            assert depth.get(importer, 0) <= depth.get(imported, 0), f"{path} imports {imported}"
+
+
+def test_the_architecture_page_lists_every_record_and_job():
+    page = (ROOT / "docs/architecture.md").read_text()
+    names = [name for body in Body.__subclasses__() for name in (body.TYPE, body.__name__)]
+    assert [name for name in [*names, *Job] if f"`{name}`" not in page] == []

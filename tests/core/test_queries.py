@@ -10,6 +10,7 @@ from bonnie.journal import MIGRATIONS, Journal
 from bonnie.runner.state import lifecycle
 from bonnie.runner.state.admission import admit
 from bonnie.store import inbox, nats_tasks, occurrences, runs
+from bonnie.store.records import Question
 from bonnie.values import Input, Limits
 
 
@@ -36,9 +37,9 @@ def test_a_turn_costs_no_more_behind_a_long_queue(tmp_path):
                 inbox.set_state(tx, row, "queued")
 
             def two_turns():
-                lifecycle.take_steers(tx, run, None)
+                assert not inbox.steers(tx, run)
                 lifecycle.complete(tx, run, run.seq, "done")
-                lifecycle.park(tx, run, {"id": "c", "kind": "question", "prompt": "Which?"})
+                lifecycle.park(tx, run, Question(id="c", kind="question", prompt="Which?"))
                 assert inbox.has_unfinished(tx, run.id)
 
             return instructions(tx, two_turns)

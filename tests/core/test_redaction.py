@@ -76,7 +76,7 @@ def test_an_ascii_locale_reads_utf_8():
     program = r"""
 import os, pathlib
 from bonnie import redaction, settings
-from bonnie.stopping import Stop
+from bonnie.threads import Stop
 from bonnie.tools import confined, shell
 settings.load_env()
 assert settings.setting(None, "SHOP") == os.environb[b"SHOP"].decode() == "caf\xe9"

@@ -8,6 +8,7 @@ import pytest
 from bonnie.journal import Journal
 from bonnie.runner.state import lifecycle
 from bonnie.store import inbox, runs
+from bonnie.store.records import HistoryCleared, UserMessage, read_records
 from bonnie.store.transaction import dumps, loads
 
 
@@ -17,7 +18,7 @@ def journal(tmp_path):
     journal = Journal(tmp_path)
     with journal.transaction() as tx:
         run = tx.rows["r"] = runs.RunRow("r", "http", title="first")
-        run.record(tx, "message", {"text": "hello"})
+        run.record(tx, UserMessage("hello"))
         run.make_ready(tx)
     return journal
 
@@ -63,17 +64,17 @@ def test_a_steer_is_seen_though_it_changes_no_column(journal):
 def test_a_transaction_has_one_object_for_a_run_and_sees_its_own_records(journal):
     with journal.transaction() as tx:
         run = runs.get(tx, "r")
-        run.record(tx, "clear", {})
+        run.record(tx, HistoryCleared())
         assert runs.newest(tx, limit=1)[0] is run
-        assert [record.type for record in tx.records("r")] == ["message", "clear"]
+        assert [record.type for record in read_records(tx, "r")] == ["message", "clear"]
 
 
 @pytest.mark.parametrize("text", ["a\0b", "\ud83d", "\\\udc80", "日本 😀", "Infinity"])
 def test_any_text_survives_in_a_record(journal, text):
     with journal.transaction() as tx:
-        runs.get(tx, "r").record(tx, "message", {"text": text})
+        runs.get(tx, "r").record(tx, UserMessage(text))
     with journal.read() as db:
-        assert db.records("r")[-1].data == {"text": text}
+        assert read_records(db, "r")[-1].body.text == text
     assert b"\0" not in dumps(text).encode()
 
 

@@ -160,14 +160,15 @@ def test_concurrent_turns_are_bounded(serve):
     assert peak == [2] * 6
 
 
-def test_one_tool_turn_costs_four_commits_and_logs_one_line(serve, monkeypatch, caplog):
+def test_one_tool_turn_costs_five_commits_and_logs_one_line(serve, monkeypatch, caplog):
     api = serve("warm", call("divide", a=1), "ok", tools=[divide])
     api.say("first")
-    commits, commit = itertools.count(), Journal._commit
-    monkeypatch.setattr(Journal, "_commit", lambda journal: (next(commits), commit(journal)))
+    changes, commit = [], Journal._commit  # a commit that changed no row writes nothing to the disk
+    count = lambda journal: changes.append(journal._writer.conn.total_changes)  # noqa: E731
+    monkeypatch.setattr(Journal, "_commit", lambda journal: (count(journal), commit(journal)))
     caplog.set_level(logging.INFO, "bonnie")
     run_id = api.say("private words")["run_id"]
-    assert next(commits) == 4
+    assert len(set(changes)) == 5
     (line,) = until(lambda: [each for each in caplog.messages if run_id in each])
     assert "channel=http state=completed steps=2 input_tokens=20" in line
     assert "private" not in caplog.text

@@ -30,7 +30,6 @@ from crash_support import BOSS
 from support import Gunicorn, until
 
 from bonnie.runner.state import children
-from bonnie.runner.state.transcript import open_calls
 from bonnie.store import (
     inbox,
     runs,
@@ -169,10 +168,10 @@ class Soak:
     def verdict(self, run_id):
         with checks.snapshot(self.folder / "journal") as db:
             run = runs.get(db, run_id)
-            while "child" in run.question:
-                run = runs.get(db, run.question["child"])
-            call = open_calls(db, run.id, run.seq)[0].call
-        return self.sightings().verdict(run.id, call.id)
+            while run.question.child:
+                run = runs.get(db, run.question.child)
+            call_id = checks.asked_call(db, run)
+        return self.sightings().verdict(run.id, call_id)
 
     def sightings(self):
         with self.lock:

@@ -29,8 +29,6 @@ def dawdling(function):
 
 
 line = SimpleNamespace(sendall=lambda event: note("sightings", event))
-Watcher(SimpleNamespace(folder=Path.cwd()), line).watch_tools()
-probes.report_effect = dawdling(probes.report_effect)
 crash_support.script = dawdling(crash_support.script)
 
 agent = crash_support.make_agent(
@@ -39,6 +37,8 @@ agent = crash_support.make_agent(
     authenticator=lambda request: Principal("token", "user", request.authorization.token),
     turns=8,
 )
+Watcher(SimpleNamespace(folder=Path.cwd()), line).watch_tools(agent)
+probes.report_effect = dawdling(probes.report_effect)
 agent._mount_context.runtime.services["soak"] = SimpleNamespace(
     start=lambda: note("owners", f"{os.getpid()} {time.time()}\n".encode()), stop=lambda: None
 )

@@ -86,9 +86,10 @@ def test_stopping_worker_ends_streams_finishes_the_tool_and_hands_over(gunicorn,
     with old.stream(working) as events:
         first.process.send_signal(signal.SIGTERM if victim == "master" else signal.SIGKILL)
         assert "completed" not in [each.get("state") for each in events]
-    until(lambda: new.run(thinking)["state"] == "interrupted")
+    until(lambda: len(entered("model")) == 2)  # the new leader has taken up the turn that was dropped
     queued = new.begin("hi")
-    assert (second.owner_pids(), entered("model")) == ([owner], [owner]), "no turn runs in two processes"
+    assert new.settled(queued)["response"] == "hello", "one slow tool holds up no other run"
+    assert (new.run(working)["state"], entered("tool")) == ("running", [owner]), "nor runs in two processes"
     release("tool", "model")
     replies = [new.settled(run_id)["response"] for run_id in (working, thinking, queued)]
     heir = second.owner_pids()[-1]

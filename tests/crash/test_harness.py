@@ -15,8 +15,8 @@ from support import ROOT
 
 from bonnie import Bonnie, ConfigError, tool
 from bonnie.runner.state import recovery
-from bonnie.runner.turn import calls
-from bonnie.store import inbox, runs
+from bonnie.runner.turn import decide_call, tool_step
+from bonnie.store import inbox
 from bonnie.testing import BrokenPromise, ScriptedModel, effect, sweep
 
 
@@ -31,32 +31,28 @@ def charge(what: str) -> None:
 
 
 def never_resume():
-    take_over = recovery.take_over
-
-    def forgetful(tx, size):
-        take_over(tx, size)
-        held = [run.id for run in runs.select(tx, "attempts > 0")]
-        ready = runs.ready
-        runs.ready = lambda db: [row for row in ready(db) if row[0] not in held]
-
-    recovery.take_over = forgetful
+    recovery.free_dead_claims = lambda tx, live_members: None
 
 
 def fail_on_recovery():
-    recovery.MAX_ATTEMPTS = 1
+    recovery.MAX_CRASHES = 1
+
+
+def start_at_once(state, call, checked, *saved):
+    return decide_call._start(state, call, checked, approved_by=None)
 
 
 def repeat_blindly():
-    calls.Caller._recover = lambda caller, started: caller._start(None)
+    decide_call._recover = start_at_once
 
 
 def skip_approval():
-    calls.Caller.advance = lambda caller: caller._start(None)
+    decide_call._ask_approval = start_at_once
 
 
 def change_the_key():
-    start = calls.Caller._start
-    calls.Caller._start = lambda caller, by: replace(start(caller, by), idempotency_key=caller.run.turn_id)
+    context = tool_step._context
+    tool_step._context = lambda turn, *rest: replace(context(turn, *rest), idempotency_key=turn.run.turn_id)
 
 
 def forget_keys():

@@ -12,6 +12,8 @@ from crash_support import BOSS, make_agent
 from pydantic import Field
 
 from bonnie import Approval, ToolContext, tool
+from bonnie.store import runs
+from bonnie.store.records import read_records
 from bonnie.testing import effect, pause
 
 pytestmark = pytest.mark.gate
@@ -209,7 +211,7 @@ def test_run_that_kills_its_process_fails_alone_after_three_deaths(crash_server,
     assert server.lives == 4
     guilty = run_ids.pop(guilty_place)
     assert [server.wait(run_id).state for run_id in run_ids] == ["completed"] * 3
-    states = server.read(lambda db: [each.data for each in db.records(guilty) if each.type == "state"])
+    states = server.read(lambda db: [each.data for each in read_records(db, guilty) if each.type == "state"])
     assert [each["error"] for each in states if each["state"] == "failed"] == [
         "The server died 3 times while running this turn, so it is not tried again."
     ]
@@ -217,17 +219,48 @@ def test_run_that_kills_its_process_fails_alone_after_three_deaths(crash_server,
     server.check()
 
 
-def test_suspects_resume_one_at_a_time_and_new_work_does_not_wait(crash_server):
+def unfinished_calls(server, after):
+    return sorted(each.arguments["what"] for each in server.executions[after:] if not each.has_ended)
+
+
+def test_runs_resume_side_by_side_after_one_crash(crash_server):
     server = crash_server(agent)
     for name in "abc":
         server.send(f"patient {name}", address=name)
         server.reached(name)
     server.kill()
-    for resumed, name in enumerate("abc", 1):
-        server.until(lambda resumed=resumed: len(server.executions) >= 3 + 2 * resumed - 1)
-        assert server.wait(server.send(f"pay {name}", address="new")).state == "completed"
-        assert [each.arguments["what"] for each in server.executions[3:] if not each.has_ended] == [name]
+    server.until(lambda: unfinished_calls(server, 3) == ["a", "b", "c"])
+    for name in "abc":
         server.release(name)
+    server.check()
+
+
+def test_suspects_resume_one_at_a_time_and_new_work_does_not_wait(crash_server):
+    server = crash_server(agent)
+    for name in "abc":
+        server.send(f"patient {name}", address=name)
+    for calls in (3, 6):
+        server.until(lambda calls=calls: len(server.executions) == calls)
+        server.kill()
+    resumed = []
+    while len(resumed) < 3:
+        server.until(lambda: set(unfinished_calls(server, 6)) - {*resumed})
+        assert server.wait(server.send(f"pay {len(resumed)}", address="new")).state == "completed"
+        (name,) = unfinished_calls(server, 6)
+        resumed.append(name)
+        server.release(name)
+    server.check()
+
+
+def test_a_run_that_only_waited_for_a_thread_is_not_blamed(crash_server):
+    server = crash_server(partial(agent, turns=1))
+    server.send("patient a")
+    server.reached("a")
+    queued = server.send("pay 1")
+    server.kill()
+    server.until(lambda: len(server.executions) == 2)
+    assert server.read(lambda db: runs.get(db, queued).attempts) == 0
+    server.release("a")
     server.check()
 
 
@@ -238,10 +271,10 @@ def test_killer_that_arrives_behind_a_poolful_of_suspects_gets_three_deaths(cras
         server.reached(name)
     server.kill()
     guilty = server.send("poison x")
+    server.release("a")
     server.reached("x")
     server.release("x")
     server.until(lambda: server.lives > 2)
-    server.release("a")
     server.release("b")
     assert server.wait(guilty).state == "failed"
     assert sum(each.tool == "poison" for each in server.executions) == 3

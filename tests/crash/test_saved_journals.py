@@ -2,6 +2,8 @@
 
 import gzip
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -86,3 +88,39 @@ def test_its_unfinished_work_goes_on(name, crash_server):
     states = [run["state"] for run in server.get(f"{API}/runs").json()["runs"]]
     assert set(states) == {"completed", "retired"}
     server.check()
+
+
+# Opens the journal, and dies just before the nth statement that it sends to SQLite.
+KILLED_MIGRATION = """
+import itertools, os, signal, sqlite3, sys
+from pathlib import Path
+from bonnie.journal import Journal
+
+connect, statements = sqlite3.connect, itertools.count(1)
+
+def traced(*arguments, **options):
+    connection = connect(*arguments, **options)
+    die = lambda sql: next(statements) == fatal and os.kill(os.getpid(), signal.SIGKILL)  # noqa: E731
+    connection.set_trace_callback(die)
+    return connection
+
+sqlite3.connect = traced
+for fatal in itertools.count(1):
+    if not (child := os.fork()):
+        Journal(Path(sys.argv[1])).open()
+        os._exit(0)
+    if not os.waitpid(child, 0)[1]:
+        sys.exit(print(fatal))
+"""
+
+
+@pytest.mark.gate
+def test_migration_that_is_killed_at_each_statement_loses_nothing(tmp_path, monkeypatch):
+    replies = restore("format-7", tmp_path / "journal")
+    killed = subprocess.check_output([sys.executable, "-c", KILLED_MIGRATION, tmp_path / "journal"])
+    assert int(killed) > 20
+    agent = make_scheduled_agent(tmp_path / "journal", authenticator=allow_anonymous)
+    monkeypatch.setattr(agent._node, "start", lambda: None)
+    http = agent.create_app().test_client()
+    for path, then in replies.items():
+        assert known_part(http.get(API + path).json, then) == then, path

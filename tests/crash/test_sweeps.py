@@ -5,6 +5,8 @@ from functools import partial
 import pytest
 from crash_support import BOSS, make_agent
 
+from bonnie.store import runs
+from bonnie.store.records import read_records
 from bonnie.testing import sweep
 
 RUNS = "/bonnie/v1/runs"
@@ -77,7 +79,7 @@ def steer(server):
     server.release("first")
     assert server.wait(run_id).response.endswith("say also")
     assert said(server, run_id, "user") == ["think first", "say also"]
-    assert server.read(lambda db: [each.type for each in db.records(run_id)]).count("response") == 1
+    assert server.read(lambda db: [each.type for each in read_records(db, run_id)]).count("response") == 1
 
 
 def queue(server):
@@ -123,7 +125,7 @@ def compaction(server):
     run_id = server.send("say hello")
     server.wait(run_id)
     assert server.wait(server.send("say overflow")).response == "done: say overflow"
-    assert server.read(lambda db: [each.type for each in db.records(run_id)]).count("compaction") == 1
+    assert server.read(lambda db: [each.type for each in read_records(db, run_id)]).count("compaction") == 1
     assert server.post(f"{RUNS}/{run_id}/compact").ok
     assert said(server, run_id, "user") == ["say hello", "say overflow"]
 
@@ -164,12 +166,42 @@ def cancel_owned(server):
     assert server.executions == []
 
 
+def parallel_batch(server):
+    response = server.wait(server.send("ship 1, ship 2, ship 3")).response
+    assert sorted(server.effects) == ["ship 1", "ship 2", "ship 3"]
+    for number, result in enumerate(response.split(" | ")[1:], 1):
+        assert result == f"shipped {number}" or CONFIRMED in result
+
+
+def parallel_subagents(server):
+    assert server.wait(server.send("delegate book 1, delegate book 2")).response.count("booked") == 2
+    assert sorted(server.effects) == ["book 1", "book 2"]
+
+
+def timeout(server):
+    assert CONFIRMED in server.wait(server.send("stall 1")).response
+    assert server.effects == ["stall 1"]
+
+
+def outage(server):
+    run_id = server.send("say outage")
+    server.until(lambda: server.read(lambda db: runs.get(db, run_id).delayed_since))
+    server.release("provider")
+    assert server.wait(run_id).response == "done: say outage"
+
+
+@pytest.mark.parametrize("scenario", [parallel_subagents, outage])
+def test_slower_scenarios_hold_at_every_kill_point(scenario):
+    report = sweep(partial(make_agent, turns=1), scenario)
+    assert report.kills > report.commits >= 4
+
+
 @pytest.mark.parametrize(
     "scenario",
     [
         *(plain, on_crash_ask, on_crash_retry, on_crash_report, approval, rejection, question, several_calls),
         *(steer, queue, submissions, cancel, reset, compaction, kill_during_recovery),
-        *(wide_tree, deep_tree, cancel_owned),
+        *(wide_tree, deep_tree, cancel_owned, parallel_batch, timeout),
     ],
 )
 @pytest.mark.gate

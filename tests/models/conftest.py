@@ -4,7 +4,7 @@ from fake_providers import KEY, fake_for
 from bonnie import Model
 from bonnie.models import remote, resolve_model
 from bonnie.protocols import Prompt
-from bonnie.stopping import Stop
+from bonnie.threads import Stop
 from bonnie.values import Message
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from bonnie.models.demo import NOTICE, DemoModel
 from bonnie.protocols import Prompt
-from bonnie.stopping import Stop
+from bonnie.threads import Stop
 from bonnie.tools.function import from_function
 from bonnie.tools.human import human_tools
 from bonnie.values import Message

@@ -120,10 +120,8 @@ def test_runs_are_filtered_searched_and_paged(guarded, monkeypatch):
     assert (found("?state=retired"), found("?search=APPLE"), found("?channel=slack")) == ([1], [0], [])
 
 
-@pytest.mark.parametrize("nearest", [0, 1, 2, 500])
-def test_search_finds_earlier_messages_however_far_back_their_runs_are(guarded, monkeypatch, nearest):
+def test_search_finds_earlier_messages_however_far_back_their_runs_are(guarded, monkeypatch):
     monkeypatch.setattr(pages, "PAGE", 2)
-    monkeypatch.setattr("bonnie.store.runs.NEAREST_RUNS", nearest)
     console = Console(guarded.url, TOKEN)
     made = [guarded.say("hello", address=str(number))["run_id"] for number in range(4)]
     for number in (0, 1, 3):

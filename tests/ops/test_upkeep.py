@@ -21,6 +21,7 @@ from bonnie.errors import BonnieError
 from bonnie.journal import Journal
 from bonnie.operations import erasure
 from bonnie.store import runs
+from bonnie.store.records import ModelReply
 from bonnie.testing import call, last_said
 
 
@@ -76,7 +77,7 @@ def test_delete_leaves_no_stray_copy_in_pages_that_were_shared(tmp_path):
         made = [runs.create(tx, f"run-{number}", channel="http") for number in range(400)]
         for run in chance.choices(made, k=3000):
             run.response = f"<{run.id}> " * chance.randint(1, 40)
-            run.record(tx, "reply", {"text": run.response})
+            run.record(tx, ModelReply(run.response))
             tx.flush()
     for run in made[2::2]:
         erasure.delete(journal, run.id)

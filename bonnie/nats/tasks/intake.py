@@ -15,7 +15,7 @@ from bonnie.nats.tasks.subjects import digest
 from bonnie.redaction import safe_traceback, scrub
 from bonnie.runner import approvers
 from bonnie.runner.runtime import POLL_SECONDS, Runtime
-from bonnie.runner.state import recovery
+from bonnie.runner.state import broker_holds
 from bonnie.runner.state.admission import Admitted, admit
 from bonnie.store import inbox, nats_tasks, rejections, runs
 from bonnie.store.nats_tasks import Attempt
@@ -27,7 +27,7 @@ log = logging.getLogger("bonnie")
 
 
 def admit_answer(tx: Transaction, runtime: Runtime, run: RunRow, given: Input) -> Admitted:
-    if run.question is None or run.question["id"] != given.question_id:
+    if run.question is None or run.question.id != given.question_id:
         raise TaskRejected("stale answer", run.view())
     try:
         return admit(tx, given, runtime.config.limits)
@@ -152,7 +152,9 @@ class StreamIntake:
                 return self._saved(taken)
         with suppress(Unavailable):
             if self._saved(taken) is None:
-                runtime.hold(taken.run_id)  # the broker may give the task to another agent now
+                with runtime.journal.transaction() as tx:  # the broker may give the task to another agent now
+                    if held := runs.find(tx, taken.run_id):
+                        broker_holds.hold(tx, held)
         return None
 
     def _saved(self, taken: AcceptedTask) -> Run | None:
@@ -164,10 +166,10 @@ class StreamIntake:
         """Looked at again and again, because a hold from the last connection may take effect late."""
         with self._runtime.journal.read() as db:
             run = runs.find(db, taken.run_id)
-            is_held = run and any(each.job == "broker" for each in recovery.with_awaited(db, run))
-        if is_held and self._saved(taken) is None:
+            is_held = run and broker_holds.is_held(db, run)
+        if is_held and not self._runtime.stopping.is_set() and self._saved(taken) is None:
             with self._runtime.journal.transaction() as tx:
-                recovery.release(tx, runs.get(tx, taken.run_id))
+                broker_holds.release(tx, runs.get(tx, taken.run_id))
 
     def late_result(self, task_id: str, run: Run) -> Json:
         with self._runtime.journal.read() as db:

@@ -11,9 +11,9 @@ from contextlib import contextmanager
 from bonnie.nats.service import LogOnce
 from bonnie.nats.tasks import messages
 from bonnie.runner.runtime import POLL_SECONDS, Runtime
-from bonnie.runner.state.questions import as_suspend
 from bonnie.store import outbox
 from bonnie.store.outbox import Post
+from bonnie.store.records import Question
 from bonnie.threads import spawn
 from bonnie.values import Run
 
@@ -62,7 +62,9 @@ def _publish_due(runtime: Runtime, publish: Publish) -> bool:
 
 def _outcome(post: Post) -> Run:
     if post.question:
-        return Run(post.run_id, "waiting", response=post.text, suspend=as_suspend(post.question))
+        return Run(
+            post.run_id, "waiting", response=post.text, suspend=Question.from_json(post.question).to_suspend()
+        )
     if post.kind == "failure":
         return Run(post.run_id, "failed", error=post.text)
     if post.kind == "reply":

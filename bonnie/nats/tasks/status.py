@@ -20,6 +20,7 @@ from bonnie.runner.runtime import Runtime
 from bonnie.runner.state import lifecycle
 from bonnie.store import nats_tasks, runs
 from bonnie.store.nats_tasks import Attempt
+from bonnie.store.records import read_records
 from bonnie.store.transaction import ReadTransaction, Transaction
 from bonnie.values import Json, drop_empty
 
@@ -89,7 +90,7 @@ class StatusEvents:
 
 
 def _events(db: ReadTransaction, attempt: Attempt, after: int, until: int) -> list[Json]:
-    states = [record for record in db.records(attempt.run_id, after, until) if record.type == "state"]
+    states = [record for record in read_records(db, attempt.run_id, after, until) if record.type == "state"]
     happened = [("run_state", record.seq, record.time, record.data["state"]) for record in states]
     if after < 0 and states:
         happened.insert(0, ("task_accepted", 0, states[0].time, "pending"))
@@ -144,7 +145,7 @@ class StatusReplies:
         if run is None or nats_tasks.find_attempt(db, run.id) != target:
             return _refusal(target, "unknown task attempt")
         cancel_status = lifecycle.cancel(db, run, turn_id).status if isinstance(db, Transaction) else ""
-        is_active = run.in_turn and self._runtime.is_executing(run.id)
+        is_active = run.in_turn and run.claimed_by is not None
         return encode(
             {"version": 1, **target._asdict(), "state": run.state, "active": is_active, "seq": run.seq}
             | drop_empty(

@@ -17,8 +17,8 @@ from bonnie.platforms.downloads import Downloads
 from bonnie.platforms.errors import PlatformError, Refused, TryLater
 from bonnie.platforms.payload import Payload
 from bonnie.protocols import Fetched
-from bonnie.stopping import Stop
 from bonnie.store.transaction import Transaction
+from bonnie.threads import Stop
 from bonnie.values import Destination, Json, Principal, drop_empty
 from bonnie.version import VERSION
 

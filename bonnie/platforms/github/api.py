@@ -14,7 +14,7 @@ from bonnie.platforms.errors import PlatformError, Refused
 from bonnie.platforms.github.app import App, GitHubApi, Installation
 from bonnie.platforms.payload import Payload
 from bonnie.protocols import Fetched
-from bonnie.stopping import Stop
+from bonnie.threads import Stop
 from bonnie.values import Destination, Json, Principal, drop_empty
 
 LOCK_FILES = ("*.lock", "*.lockb", "package-lock.json", "npm-shrinkwrap.json", "pnpm-lock.yaml", "go.sum")

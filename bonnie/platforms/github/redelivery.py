@@ -9,7 +9,7 @@ from bonnie.journal import Journal
 from bonnie.platforms.errors import CannotTell, Refused
 from bonnie.platforms.github.app import App
 from bonnie.platforms.payload import Payload
-from bonnie.stopping import Stop
+from bonnie.threads import Stop
 
 FACT = "github_deliveries_settled_until"
 KEPT_SECONDS = 3 * 24 * 3600  # by GitHub

@@ -26,7 +26,7 @@ from bonnie.platforms.payload import Payload
 from bonnie.platforms.slack import content as slack_content
 from bonnie.platforms.slack.events import TS
 from bonnie.protocols import Fetched, Finding
-from bonnie.stopping import Stop
+from bonnie.threads import Stop
 from bonnie.values import Destination, File, Json, Principal, drop_empty
 
 SCOPES = (

@@ -11,7 +11,7 @@ from bonnie.errors import BonnieError
 from bonnie.platforms import web
 from bonnie.platforms.errors import TryLater
 from bonnie.platforms.payload import Payload
-from bonnie.stopping import Stop
+from bonnie.threads import Stop
 from bonnie.values import Json, drop_empty
 
 _silent = logging.Logger("bonnie.websockets")  # it logs frames, and a URL that holds a ticket

@@ -12,7 +12,7 @@ from bonnie.platforms.downloads import Downloads
 from bonnie.platforms.errors import Moved, Refused, TryLater
 from bonnie.platforms.payload import Payload
 from bonnie.protocols import Fetched
-from bonnie.stopping import Stop
+from bonnie.threads import Stop
 from bonnie.values import Destination, File, Json, Principal, drop_empty
 
 UPDATES = ["message", "callback_query"]

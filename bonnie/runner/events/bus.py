@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from bonnie.stopping import Wakeup
+from bonnie.threads import Wakeup
 from bonnie.values import Json
 
 RECENT_EVENTS = 1024  # for each run

@@ -9,8 +9,18 @@ from bonnie import wire
 from bonnie.errors import JournalUnavailable
 from bonnie.journal import Journal
 from bonnie.runner.events.bus import EventBus, LiveEvent
-from bonnie.runner.state.questions import as_suspend
-from bonnie.store.transaction import ReadTransaction, Record
+from bonnie.store.records import (
+    CancelRequested,
+    ModelReply,
+    Question,
+    Record,
+    StateChanged,
+    TurnAnswered,
+    TurnBegan,
+    Verdict,
+    read_records,
+)
+from bonnie.store.transaction import ReadTransaction
 from bonnie.values import Event
 
 PAGE = 500  # records read at a time, so that a long replay holds little memory
@@ -36,7 +46,7 @@ def follow(
                 try:
                     with journal.read() as db:
                         bound = position + PAGE if catching_up or last_round else min(position + PAGE, until)
-                        records = db.records(run_id, position, bound)
+                        records = read_records(db, run_id, position, bound)
                         saved = [event for each in records if (event := saved_event(db, run_id, each))]
                 except JournalUnavailable:
                     return
@@ -66,21 +76,21 @@ def _live_event(live: LiveEvent) -> Event:
 
 def saved_event(db: ReadTransaction, run_id: str, record: Record) -> Event | None:
     at = datetime.fromtimestamp(record.time, UTC)
-    seq, turn_id, data = record.seq, record.turn_id, record.data
-    match record.type:
-        case "state":
-            return Event(run_id, seq, "run_state", at, turn_id, state=data["state"])
-        case "turn":
+    seq, turn_id = record.seq, record.turn_id
+    match body := record.body:
+        case StateChanged():
+            return Event(run_id, seq, "run_state", at, turn_id, state=body.state)
+        case TurnBegan():
             return Event(run_id, seq, "run_turn", at, turn_id)
-        case "cancel":
+        case CancelRequested():
             return Event(run_id, seq, "run_cancel_requested", at, turn_id)
-        case "suspend":
+        case Question():
             return Event(
-                run_id, seq, "run_suspend", at, turn_id, data["prompt"], data=wire.suspend(as_suspend(data))
+                run_id, seq, "run_suspend", at, turn_id, body.prompt, data=wire.suspend(body.to_suspend())
             )
-        case "resume":
-            return Event(run_id, seq, "run_resume", at, text=data.get("text", ""))
-        case "response":
-            (reply,) = db.records(run_id, data["reply"] - 1, data["reply"])
-            return Event(run_id, seq, "run_response", at, turn_id, reply.data.get("text", ""))
+        case Verdict():
+            return Event(run_id, seq, "run_resume", at, text=body.text)
+        case TurnAnswered():
+            (reply,) = read_records(db, run_id, body.reply - 1, body.reply)
+            return Event(run_id, seq, "run_response", at, turn_id, ModelReply.from_json(reply.data).text)
     return None

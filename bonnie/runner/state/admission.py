@@ -13,10 +13,10 @@ from bonnie.errors import (
     UnknownTurnPolicy,
 )
 from bonnie.redaction import scrub
-from bonnie.runner.state import lifecycle, questions
+from bonnie.runner.state import lifecycle, outage_waits, questions
 from bonnie.runner.state.questions import Decision
 from bonnie.store import inbox, outbox, runs
-from bonnie.store.runs import RunRow
+from bonnie.store.runs import Job, RunRow, RunState
 from bonnie.store.transaction import Transaction
 from bonnie.values import Answer, Input, Limits
 
@@ -47,7 +47,7 @@ def admit(tx: Transaction, given: Input, limits: Limits) -> Admitted:
     run = runs.get(tx, given.run_id) if given.run_id else None
     if run is None and given.address:
         run = runs.at(tx, given.address)
-    if run is not None and run.state == "retired":
+    if run is not None and run.state is RunState.RETIRED:
         raise RunRetired(f"The run {run.id} is retired. Start a new one.")
     if given.kind in CONTROLS:
         admitted = _control(tx, run, given)
@@ -98,15 +98,19 @@ def _message(tx: Transaction, run: RunRow | None, given: Input, limits: Limits) 
         run.title, run.kind = given.title, scrub(given.conversation_kind)
     if given.submission and run.barred:
         raise RunRetired(f"The run {run.id} takes no more submissions: its work was cancelled for good.")
-    if policy == "reject" and (run.job or run.state == "waiting"):
+    if policy == "reject" and (run.job or run.state is RunState.WAITING):
         raise RunActive(f"The run {run.id} is busy, and the policy is reject.")
-    if run.state == "waiting" and given.kind == "message" and not given.submission:
+    if run.state is RunState.WAITING and given.kind == "message" and not given.submission:
         raise RunWaiting(f"The run {run.id} is waiting for an answer. Respond to it, or cancel it.")
     # A schema is for one reply, and a stopping turn has none: neither can be steered.
     steers = policy == "steer" and run.in_turn and not run.cancelling and given.output_schema is None
+    if steers:  # its caller is answered at once
+        given = replace(given, caller_waits=False)
     row = inbox.prepare(tx, run, given, "message", "steer" if steers else "queue")
     lifecycle.start_or_queue(tx, run, row)
-    if steers and run.job == "children":
+    if run.job is Job.OUTAGE:
+        outage_waits.fail_blocked_caller(tx, row, run.wait_error)
+    if steers and run.job is Job.CHILDREN:
         run.make_ready(tx)
     outcome = "started" if row.state == "running" else "steered" if steers else "queued"
     return Admitted(outcome, run.id, row.id)
@@ -122,11 +126,11 @@ def _is_answer(tx: Transaction, run: RunRow, given: Input) -> bool:
     """Chat text answers a question only if its writer may, and could have seen it."""
     if not run.question or not given.text.strip() or questions.refusal(run.question, given.principal):
         return False
-    return given.question_id == run.question["id"] and not _has_expired(tx, run)
+    return given.question_id == run.question.id and not _has_expired(tx, run)
 
 
 def _has_expired(tx: Transaction, run: RunRow) -> bool:
-    return bool(run.question and run.question.get("expires_at", float("inf")) <= tx.now)
+    return bool(run.question and run.question.expires_at and run.question.expires_at <= tx.now)
 
 
 def _answer(tx: Transaction, run: RunRow | None, given: Input) -> Admitted:
@@ -135,8 +139,8 @@ def _answer(tx: Transaction, run: RunRow | None, given: Input) -> Admitted:
     if run is None or (question := run.question) is None:
         raise RunNotWaiting("The run is not waiting for an answer.")
     if (
-        any(answer.turn_id not in ("", question["turn_id"]) for answer in given.answers)
-        or given.question_id != question["id"]
+        any(answer.turn_id not in ("", question.turn_id) for answer in given.answers)
+        or given.question_id != question.id
     ):
         raise RunNotWaiting("That question is settled. The run is now waiting on another.")
     if _has_expired(tx, run):

@@ -44,7 +44,7 @@ class ChatAdmission:
 
     def arrival(self, db: ReadTransaction, heard: Heard) -> Arrival:
         run = runs.at(db, f"{self.channel}/{outbox.current_target(db, self.channel, heard.target)}")
-        question_id = run.question["id"] if run and run.question else ""
+        question_id = run.question.id if run and run.question else ""
         posts = outbox.asking(db, run.id, question_id) if run and question_id else []
         if typed_answers.SHORT_ANSWER.fullmatch(typed_answers.own_words(heard)):
             for target in filter(None, (heard.target, heard.parent)):
@@ -82,10 +82,10 @@ class ChatAdmission:
             return self._answer_elsewhere(tx, given, heard, found, arrival, wait_for_receipt)
         given = replace(given, question_id=arrival.question_id)
         if run and question and (to := given.reply_to):
-            post = outbox.asked_in(tx, run.id, question["id"], to)
+            post = outbox.asked_in(tx, run.id, question.id, to)
             if post is None and heard.kind == "dm":  # its threads are one conversation
-                post = _asked_in_any_thread(tx, run.id, question["id"], to)
-            is_open = question["kind"] == "question"  # any text or file answers it, a forwarded one too
+                post = _asked_in_any_thread(tx, run.id, question.id, to)
+            is_open = question.kind == "question"  # any text or file answers it, a forwarded one too
             says_something = (
                 (heard.text.strip() or heard.files) if is_open else typed_answers.own_words(heard)
             )
@@ -96,8 +96,8 @@ class ChatAdmission:
                 given = given if is_open else replace(given, text=scrub(typed_answers.verdict(heard)))
             elif is_answer and post and typed_answers.doubt(tx, heard, post):
                 is_answer = False
-            given = replace(given, question_id=question["id"] if is_answer else "")
-            if is_answer and question.get("approvers") == []:
+            given = replace(given, question_id=question.id if is_answer else "")
+            if is_answer and question.approvers == []:
                 outbox.queue(tx, Post(destination=to, kind="notice", text=NOBODY, run_id=run.id))
         admitted = admit(tx, given, self.limits)
         if admitted.outcome == "answered" and heard.files:

@@ -6,7 +6,7 @@ from bonnie.errors import BadRequest, Conflict, RunRetired
 from bonnie.redaction import scrub
 from bonnie.runner.state import lifecycle
 from bonnie.store import inbox, runs
-from bonnie.store.runs import RunRow
+from bonnie.store.runs import RunRow, RunState
 from bonnie.store.transaction import ReadTransaction, Transaction
 from bonnie.values import Child, Input, Json, Usage
 
@@ -30,9 +30,9 @@ def start(
     child_id = "child-" + hashlib.sha256(f"{parent.id}\0{key}".encode()).hexdigest()
     if existing := runs.find(tx, child_id):
         return existing
-    if parent.state == "retired" or parent.barred:
+    if parent.state is RunState.RETIRED or parent.barred:
         raise RunRetired(f"The run {parent.id} is closed, and takes no more children.")
-    if parent.state == "cancelled" or parent.cancelling:
+    if parent.state is RunState.CANCELLED or parent.cancelling:
         raise Conflict(f"The run {parent.id} is cancelled. Send it a message before giving it children.")
     if depth(tx, parent) >= DEEPEST_TREE:
         raise BadRequest(f"Children may be nested {DEEPEST_TREE} deep.")
@@ -80,14 +80,14 @@ def spend(tx: Transaction, run: RunRow, usage: Usage) -> None:
 
 
 def is_busy(child: RunRow) -> bool:
-    return child.job is not None or child.state == "waiting"
+    return child.job is not None or child.state is RunState.WAITING
 
 
 def failure(child: RunRow) -> str:
     """Why a finished child gave no answer, or nothing if it gave one."""
-    if child.state == "completed" or is_busy(child):
+    if child.state is RunState.COMPLETED or is_busy(child):
         return ""
-    return f"failed: {child.error}" if child.state == "failed" else f"was {child.state}."
+    return f"failed: {child.error}" if child.state is RunState.FAILED else f"was {child.state}."
 
 
 def cancel_owned(tx: Transaction, run: RunRow, *, include_background: bool) -> None:

@@ -1,20 +1,16 @@
-"""What a parked run asks, who may answer, and what an answer means.
-
-A question is saved as JSON: `id`, `turn_id`, `kind`, `prompt` and `asked_at`, and where they apply
-`options`, `tool`, `arguments`, `approvers`, `barred` (those who may not approve their own request),
-`expires_at`, `notify` (a destination) and `child` (the run that really asks).
-"""
+"""What a parked run asks, who may answer, and what an answer means."""
 
 import json
 import math
 from collections.abc import Iterable, Sequence
-from datetime import UTC, datetime
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from pydantic_core import to_jsonable_python
 
+from bonnie.store.records import Question, Verdict
 from bonnie.tools.tool import Approval
-from bonnie.values import Answer, Json, Principal, Suspend, drop_empty
+from bonnie.values import Answer, Json, Principal, drop_empty
 
 APPROVAL_OPTIONS = ["approve", "reject"]
 APPROVING_WORDS = ("approve", "approved", "yes", "y")
@@ -30,7 +26,7 @@ class Decision(NamedTuple):
 
 
 def approver_rule(approval: Approval | None, requesters: Iterable[str]) -> Json:
-    """The part of a question that says who may settle it."""
+    """The fields of a `Question` that say who may settle it."""
     if approval is None:
         return {}
     named = {} if approval.admits_anyone else {"approvers": list(approval.approvers)}
@@ -40,11 +36,9 @@ def approver_rule(approval: Approval | None, requesters: Iterable[str]) -> Json:
     )
 
 
-def with_guard(question: Json, newer: Json) -> Json:
-    """The question under another guard. Where it was posted cannot change."""
-    rule = ("approvers", "barred")
-    kept = {key: value for key, value in question.items() if key not in rule}
-    return kept | {key: newer[key] for key in rule if key in newer}
+def with_rule(question: Question, rule: Json) -> Question:
+    """The question under another approver rule. Where it was posted cannot change."""
+    return replace(question, approvers=rule.get("approvers"), barred=rule.get("barred", ()))
 
 
 def as_json(value: Any) -> Any:
@@ -68,20 +62,15 @@ def _key(key: Any) -> str:
     return spelled if isinstance(spelled := as_json(key), str) else json.dumps(spelled)
 
 
-def ask_approval(tool: str, arguments: Json) -> Json:
+def ask_approval(tool: str, arguments: Json) -> Question:
     prompt = f"Approve this call?\n{tool}({_shown(arguments)})"
-    return {"kind": "approval", "prompt": prompt, "options": APPROVAL_OPTIONS} | _call(tool, arguments)
+    return Question(kind="approval", prompt=prompt, options=APPROVAL_OPTIONS, tool=tool, arguments=arguments)
 
 
-def ask_uncertain(tool: str, arguments: Json) -> Json:
-    prompt = f"The server stopped during this call. Did it take effect?\n{tool}({_shown(arguments)})"
-    return {"kind": "uncertain", "prompt": prompt, "options": list(UNCERTAIN_OPTIONS)} | _call(
-        tool, arguments
-    )
-
-
-def _call(tool: str, arguments: Json) -> Json:
-    return {"tool": tool, "arguments": arguments}
+def ask_uncertain(tool: str, arguments: Json, interruption: str) -> Question:
+    prompt = f"{interruption} Did it take effect?\n{tool}({_shown(arguments)})"
+    options = list(UNCERTAIN_OPTIONS)
+    return Question(kind="uncertain", prompt=prompt, options=options, tool=tool, arguments=arguments)
 
 
 def _shown(arguments: Json) -> str:
@@ -90,23 +79,23 @@ def _shown(arguments: Json) -> str:
     return "".join(each if each.isprintable() else json.dumps(each)[1:-1] for each in text)
 
 
-def refusal(question: Json, principal: Principal) -> str:
+def refusal(question: Question, principal: Principal) -> str:
     """Why this principal may not settle the question, or nothing if they may."""
-    approvers = question.get("approvers")
+    approvers = question.approvers
     if approvers == []:
         return NOBODY
     if approvers and not (principal.verified and principal.name in approvers):
         return "Only a listed approver may answer this, with a verified identity."
-    if principal.name in question.get("barred", ()):
+    if principal.name in question.barred:
         return "Someone other than the requester must answer this, with a verified identity."
     return ""
 
 
-def decide(question: Json, answers: Sequence[Answer]) -> Decision:
+def decide(question: Question, answers: Sequence[Answer]) -> Decision:
     text = "\n".join(map(_rendered, answers))
-    if question["kind"] == "uncertain":
+    if question.kind == "uncertain":
         return Decision(UNCERTAIN_OPTIONS.get(_word(text), "unclear"), text)
-    if question["kind"] != "approval":
+    if question.kind != "approval":
         return Decision("answered", text)
     if all(_approves(answer) for answer in answers):
         notes = "\n".join(answer.text for answer in answers if answer.approved and answer.text.strip())
@@ -116,12 +105,12 @@ def decide(question: Json, answers: Sequence[Answer]) -> Decision:
     return Decision("rejected", "rejected" if _word(text) == "reject" else f"rejected: {text}")
 
 
-def note(resume: Json) -> str:
-    """What an approver wrote beside their verdict, to follow the call's result. `resume` is the record."""
-    verdict, _, words = resume.get("text", "").partition(": ")
-    if not (resume["verdict"] == verdict == "approved" and words):
+def note(resume: Verdict) -> str:
+    """What an approver wrote beside their verdict, to follow the call's result."""
+    verdict, _, words = resume.text.partition(": ")
+    if not (resume.verdict == verdict == "approved" and words):
         return ""
-    return f"\n\n[note from the approver, {Principal.from_json(resume.get('by')).name}] {words}"
+    return f"\n\n[note from the approver, {resume.principal.name}] {words}"
 
 
 def _approves(answer: Answer) -> bool:
@@ -138,18 +127,3 @@ def _rendered(answer: Answer) -> str:
         return answer.text
     verdict = "approved" if answer.approved else "rejected"
     return f"{verdict}: {answer.text}" if answer.text.strip() else verdict
-
-
-def as_suspend(question: Json) -> Suspend:
-    expires_at = question.get("expires_at")
-    return Suspend(
-        kind=question["kind"],
-        prompt=question["prompt"],
-        turn_id=question["turn_id"],
-        options=question.get("options", ()),
-        tool_call_id=question["id"],
-        tool=question.get("tool", ""),
-        arguments=question.get("arguments"),
-        approvers=question.get("approvers", ()),
-        expires_at=datetime.fromtimestamp(expires_at, UTC) if expires_at else None,
-    )

@@ -1,87 +1,46 @@
-"""What a new owner does with unfinished turns, and what a stopping one leaves behind."""
+"""Frees the claims of dead processes, and decides when a run is to blame for their deaths."""
 
-import time
+from collections import defaultdict
+from collections.abc import Container
 
-from bonnie.runner.state import lifecycle
-from bonnie.store import runs
-from bonnie.store.runs import RunRow
-from bonnie.store.transaction import ReadTransaction, Transaction
+from bonnie.runner.state import broker_holds, lifecycle
+from bonnie.store import jobs
+from bonnie.store.records import TurnBegan
+from bonnie.store.runs import Job, RunRow, RunState
+from bonnie.store.transaction import Transaction
 from bonnie.values import new_id
 
-MAX_ATTEMPTS = 3
-_OWNED = "owned"  # a fact that stays true if its owner dies
+MAX_CRASHES = 3  # for a run that was the only one in its process at the last of them
+MAX_SHARED_CRASHES = 5  # for one that was not, and so may be innocent
 
 
-def take_over(tx: Transaction, pool_size: int) -> None:
-    """Mark the turns that the last owner may have died of, and hold those that a broker redelivers."""
-    ready = "job IS NOT NULL AND job IN ('turn', 'compact')"
-    died_alone = runs.select(tx, f"{ready} AND attempts >= ?", (MAX_ATTEMPTS,))
-    if (width := tx.get_meta(_OWNED)) and not died_alone:
-        # Apart from earlier suspects, turns start oldest first: only a poolful can have been running.
-        for run in runs.select(tx, f"{ready} AND attempts = 0 ORDER BY ready_at LIMIT ?", (width,)):
-            if run.state != "interrupted":
-                run.attempts = 1
-    for run in runs.select(tx, "job IS NOT NULL AND from_broker"):
-        for each in with_awaited(tx, run):
-            hold(tx, each)
-    tx.set_meta(_OWNED, pool_size)
+def free_dead_claims(tx: Transaction, live_members: Container[str]) -> None:
+    """Make ready again exactly the runs that a dead process was executing."""
+    by_member = defaultdict(list)
+    for run in jobs.claimed(tx):
+        if run.claimed_by not in live_members:
+            by_member[run.claimed_by].append(run)
+    for cut_off in by_member.values():
+        for run in cut_off:
+            if run.claimed_by:  # its parent's failure may have ended it
+                _recover(tx, run, MAX_CRASHES if len(cut_off) == 1 else MAX_SHARED_CRASHES)
 
 
-def hand_over(tx: Transaction) -> None:
-    tx.set_meta(_OWNED, 0)
+def _recover(tx: Transaction, run: RunRow, max_crashes: int) -> None:
+    run.attempts += 1
+    if run.cancelling:
+        lifecycle.close_cancelled(tx, run)
+    elif run.attempts >= max_crashes:
+        reason = f"The server died {run.attempts} times while running this turn, so it is not tried again."
+        lifecycle.fail_job(tx, run, reason)
+    else:
+        if run.job is Job.TURN:
+            resume_turn(tx, run)
+        broker_holds.release_claim(tx, run)
 
 
-def hold(tx: Transaction, run: RunRow) -> None:
-    """Set a broker's turn aside, since another agent may have its task by now."""
-    root = run
-    while root.awaited and root.parent_id and (parent := runs.find(tx, root.parent_id)):
-        root = parent
-    if run.job in ("turn", "children") and root.from_broker and not run.cancelling:
-        run.job, run.ready_at = "broker", tx.now
-
-
-def with_awaited(db: ReadTransaction, run: RunRow) -> list[RunRow]:
-    """The run, and then the children below it that are part of its turn."""
-    below = (each for child in runs.children(db, run) if child.awaited for each in with_awaited(db, child))
-    return [run, *below]
-
-
-def release(tx: Transaction, run: RunRow) -> None:
-    """Let a held turn go on, now that its broker has delivered it here again."""
-    for each in with_awaited(tx, run):
-        if each.job == "broker":
-            each.make_ready(tx)
-
-
-def unreleased(db: ReadTransaction, seconds: float) -> list[RunRow]:
-    return runs.select(db, "job IS NOT NULL AND job = 'broker' AND ready_at <= ?", (time.time() - seconds,))
-
-
-def fail_unreleased(tx: Transaction, seconds: float) -> None:
-    # Parents first: a failure cancels the children.
-    for run in sorted(unreleased(tx, seconds), key=lambda run: run.number):
-        reason = f"The task was not redelivered to this agent within {seconds:g} seconds."
-        if run.job == "broker":
-            lifecycle.fail(tx, run, reason)
-
-
-def begin_attempt(tx: Transaction, run: RunRow) -> str:
-    """Count and begin the resumed turn, or say why it must fail."""
-    if run.attempts >= MAX_ATTEMPTS:
-        return f"The server died {MAX_ATTEMPTS} times while running this turn, so it is not tried again."
-    if run.attempts:
-        run.attempts += 1
-    if run.job == "turn":
-        run.turn_id = new_id()
-        run.record(tx, "turn", {"cause": "recovery"})
-        run.set_state(tx, "running")
-    return ""
-
-
-def interrupt(tx: Transaction, run: RunRow, *, counted: bool) -> None:
-    """Leave the job to the next owner. A clean stop is not held against it."""
-    if counted and run.attempts > 1:
-        run.attempts -= 1
-    if run.state == "running":
-        run.set_state(tx, "interrupted")
-    tx.notify(run.id, "0")
+def resume_turn(tx: Transaction, run: RunRow) -> None:
+    """Go on after a crash or a shutdown. The turn gets a new ID, so that clients see the break."""
+    run.turn_id = new_id()
+    run.record(tx, TurnBegan(cause="recovery"))
+    run.set_state(tx, RunState.RUNNING)

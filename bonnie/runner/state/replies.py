@@ -3,8 +3,9 @@
 from bonnie.store import inbox, outbox
 from bonnie.store.inbox import InputRow
 from bonnie.store.outbox import Post, PostKind
+from bonnie.store.records import CallResult, CallStarted, Question, Record, read_records
 from bonnie.store.runs import RunRow
-from bonnie.store.transaction import ReadTransaction, Record, Transaction
+from bonnie.store.transaction import ReadTransaction, Transaction
 from bonnie.values import Destination, Json, Principal, drop_empty
 
 TASK_CHANNEL = "nats"
@@ -55,20 +56,21 @@ def send(tx: Transaction, run: RunRow, kind: PostKind, text: str, question: Json
 
 def _since_message(db: ReadTransaction, run_id: str) -> list[Record]:
     """The records from the turn that a message began, through the turns of the answers since."""
-    records = db.records(run_id)
+    records = read_records(db, run_id)
     beginnings = (at for at, each in enumerate(records) if each.type == "turn" and "cause" not in each.data)
     return records[max(beginnings, default=0) :]
 
 
 def _actions(db: ReadTransaction, records: list[Record]) -> str:
     """`done` if a tool ran well here or in a subagent, `begun` if one only started, else nothing."""
-    succeeded = {each.data["call"] for each in records if each.type == "result" and "error" not in each.data}
+    bodies = [record.body for record in records]
+    succeeded = {body.call for body in bodies if isinstance(body, CallResult) and not body.error}
     found = set()
-    for started in (each.data for each in records if each.type == "started"):
-        if "child" in started:
-            found.add(_actions(db, db.records(started["child"])))
+    for started in (body for body in bodies if isinstance(body, CallStarted)):
+        if started.child:
+            found.add(_actions(db, read_records(db, started.child)))
         else:
-            found.add("done" if started["call"] in succeeded else "begun")
+            found.add("done" if started.call in succeeded else "begun")
     return next((each for each in ("done", "begun") if each in found), "")
 
 
@@ -92,22 +94,22 @@ def _home(db: ReadTransaction, run: RunRow) -> Json | None:
     return None
 
 
-def ask(tx: Transaction, run: RunRow, question: Json, preamble: str) -> None:
+def ask(tx: Transaction, run: RunRow, question: Question, preamble: str) -> None:
     # A question holds up the run's thread, so it is put there even if the turn was begun from outside.
     if not run.reply_to and (home := _home(tx, run)):
         run.reply_to = [home]
-    send(tx, run, "question", preamble, question)
-    notify = question.get("notify")
+    send(tx, run, "question", preamble, question.to_json())
+    notify = question.notify
     if notify and not any(_same(notify, place) for place in run.reply_to or ()):
         origin = {"elsewhere": True, "asked_in": run.address}
-        _queue(tx, run, destination(notify), "question", "", question | origin, [])
+        _queue(tx, run, destination(notify), "question", "", question.to_json() | origin, [])
 
 
 def queue_verdict(tx: Transaction, run: RunRow, verdict: str, by: Principal | None = None) -> None:
     """Have each post of the open question show how it ended."""
-    if not run.question or not (run.reply_to or "notify" in run.question):
+    if not run.question or not (run.reply_to or run.question.notify):
         return
-    for post in outbox.asking(tx, run.id, run.question["id"]):
+    for post in outbox.asking(tx, run.id, run.question.id):
         if post.destination.channel == TASK_CHANNEL:
             continue  # a published result cannot be changed
         ending = drop_empty(verdict=verdict, by=by and by.to_json(), post_id=post.id)

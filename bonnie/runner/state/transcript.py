@@ -1,37 +1,59 @@
-"""A run's records, folded into its history and the place that its turn has reached."""
+"""A run's records, folded into its history and its open tool calls."""
 
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from bonnie.runner.state import questions
 from bonnie.store import attachments
-from bonnie.store.transaction import ReadTransaction, Record
-from bonnie.values import File, Json, Message, Principal, ToolCall
+from bonnie.store.records import (
+    CallResult,
+    CallStarted,
+    CallTimedOut,
+    HistoryCleared,
+    HistoryCompacted,
+    LateResult,
+    MessagePrepared,
+    ModelReply,
+    Question,
+    Record,
+    TurnBegan,
+    UserMessage,
+    Verdict,
+    last_seq,
+    read_records,
+)
+from bonnie.store.transaction import ReadTransaction
+from bonnie.values import ANONYMOUS, File, Json, Message, Principal, ToolCall
 
 
 @dataclass
 class OpenCall:
-    """A call without a result. Only the first of a step can have begun."""
+    """A call without a result, and what has been saved about it."""
 
     call: ToolCall
-    reply_seq: int
-    started: Json | None = None  # the `started` record, if it has one
-    question: Json | None = None  # the last one asked about it
-    decision: Json | None = None  # the `resume` record that answered it, until that is used
+    reply_seq: int = 0
+    started: CallStarted | None = None
+    timed_out: CallTimedOut | None = None  # of the latest start
+    late: LateResult | None = None  # set once the thread that timed out has ended
+    timeouts: int = 0
+    question: Question | None = None  # the last one asked about it
+    verdict: Verdict | None = None  # the answer to that question, until it is acted on
     questions_asked: int = 0
     notes: str = ""  # from its approvers; the model reads them after the result
+    approval: Verdict | None = None  # the verdict that its latest start acted on
 
     @property
-    def asked(self) -> Json | None:
+    def approved_args(self) -> Json | None:
         """The arguments that a person was shown, if any were."""
-        return self.question.get("arguments") if self.question and "child" not in self.question else None
+        return self.question.arguments if self.question and not self.question.child else None
 
 
 @dataclass
 class Origin:
-    """What a message gives its turn, and what each answer's turn inherits."""
+    """What a message gives its turn. A turn that follows an answer or a crash inherits it."""
 
-    principal: Principal
+    principal: Principal = ANONYMOUS
     channel: str = ""
     task_id: str = ""
     output_schema: Json | None = None
@@ -42,33 +64,33 @@ class Origin:
 
 
 class Transcript:
-    """Brought up to date record by record, so that a step never reads the history again."""
+    """Brought up to date record by record, so that a step never reads the whole history again.
+
+    With `compacted=False` it ignores summaries and keeps what people said, as a snapshot shows it.
+    """
 
     def __init__(self, run_id: str, *, compacted: bool = True) -> None:
         self.run_id = run_id
         self.seq = 0
         self.created_at = 0.0
-        self.size = 0
+        self.size = 0  # roughly, in bytes
         self.history: list[Message] = []  # what the model is sent, without the turn's context
-        self.open_calls: deque[OpenCall] = deque()
+        self.open_calls: dict[str, OpenCall] = {}  # by ID, in the model's order
         self.call_ids: set[str] = set()
-        self.unprepared: dict[int, Json] = {}  # messages whose files and context are yet to be fetched
-        self.origin = Origin(Principal.from_json(None))
+        self.unprepared: dict[int, UserMessage] = {}  # by seq: those whose files are yet to be fetched
+        self.origin = Origin()
         self.steps = 0
         self.repairs = 0
         self.prompt_tokens = 0
-        self._compacted = compacted  # if not, it keeps what people said, as a snapshot shows it
+        self._compacted = compacted
+        self._call_order: list[str] = []  # of the last reply
+        self._asking: OpenCall | None = None
 
     def catch_up(self, db: ReadTransaction, seq: int) -> None:
         if seq > self.seq:
-            for record in db.records(self.run_id, self.seq):
+            for record in read_records(db, self.run_id, self.seq):
                 references = record.data.get("files")
                 self._apply(record, attachments.load(db, self.run_id, references) if references else [])
-
-    def _apply(self, record: Record, files: list[File]) -> None:
-        self.seq, self.created_at = record.seq, self.created_at or record.time
-        if apply := getattr(self, f"_on_{record.type}", None):
-            apply(record, files)
 
     @property
     def final_reply(self) -> Message | None:
@@ -91,118 +113,110 @@ class Transcript:
             messages += context
         return messages
 
-    def _add(self, message: Message) -> None:
-        self.history.append(message)
+    def _apply(self, record: Record, files: list[File]) -> None:
+        seq = self.seq = record.seq
+        self.created_at = self.created_at or record.time
+        match body := record.body:
+            case TurnBegan():
+                self._begin_turn(seq, body)
+            case UserMessage():
+                self._add_user_message(seq, body, files)
+            case MessagePrepared():
+                self._add_fetched(body, files)
+            case ModelReply():
+                self._add_reply(seq, body)
+            case CallStarted():
+                call = self.open_calls[body.call]
+                call.started, call.approval = body, call.verdict
+                call.verdict = call.timed_out = call.late = None
+                self.origin.delegations += bool(body.child)
+            case CallTimedOut():
+                call = self.open_calls[body.call]
+                call.timed_out, call.timeouts = body, call.timeouts + 1
+            case LateResult() if body.call in self.open_calls:
+                self.open_calls[body.call].late = body
+            case Question():
+                call = self._asking = self.open_calls[body.call or next(iter(self.open_calls), "")]
+                call.question, call.verdict, call.questions_asked = body, None, call.questions_asked + 1
+            case Verdict() if self._asking:
+                self._asking.verdict = body
+                if self._asking.question and self._asking.question.tool:
+                    self._asking.notes += questions.note(body)
+                if body.verdict == "answered":  # free text, which can carry a request as a steer can
+                    self.origin.speakers.add(body.principal.name)
+            case CallResult():
+                self._add_result(seq, body, files)
+            case HistoryCleared():
+                self.history, self.unprepared, self.size, self.prompt_tokens = [], {}, 0, 0
+            case HistoryCompacted() if self._compacted:
+                kept = [message for message in self.history if message.seq > body.through]
+                self.history, self.size, self.prompt_tokens = [], 0, 0
+                for message in [Message("user", f"[summary] {body.summary}"), *kept]:
+                    self._add(message)
+
+    def _add(self, message: Message, before_last: int = 0) -> None:
+        self.history.insert(len(self.history) - before_last, message)
         self.size += 200 + len(message.text) + sum(len(file.data) for file in message.files)
 
-    def _on_turn(self, record: Record, files: list[File]) -> None:
-        cause = record.data.get("cause", "message")
-        if cause == "message":
+    def _begin_turn(self, seq: int, turn: TurnBegan) -> None:
+        if turn.cause == "message":
+            principal = Principal.from_json(turn.principal)
+            speakers = {principal.name, *turn.requesters}
             self.origin = Origin(
-                Principal.from_json(record.data.get("principal")),
-                record.data.get("channel", ""),
-                record.data.get("task_id", ""),
-                record.data.get("output_schema"),
-                first_seq=record.seq,
+                principal, turn.channel, turn.task_id, turn.output_schema, speakers, first_seq=seq
             )
-            self.origin.speakers.update([self.origin.principal.name, *record.data.get("requesters", ())])
-        if cause != "recovery":
+        if turn.cause != "recovery":
             self.steps = self.repairs = 0
 
-    def _on_message(self, record: Record, files: list[File]) -> None:
-        data = record.data
-        if self._compacted and "speaker" in data:
-            self._add(Message("user", f"[speaker] {data['speaker']}", seq=record.seq))
-        self._add(Message("user", data.get("text", ""), files=files, seq=record.seq))
-        self._add_context(record.seq, data)
-        if "by" in data:
-            self.origin.speakers.add(data["by"])
-        if files or "fetch" in data:
-            self.unprepared[record.seq] = data
-        self.repairs += data.get("repair", 0)
+    def _add_user_message(self, seq: int, message: UserMessage, files: list[File]) -> None:
+        if self._compacted and message.speaker:
+            self._add(Message("user", f"[speaker] {message.speaker}", seq=seq))
+        self._add(Message("user", message.text, files=files, seq=seq))
+        self._add_context(seq, message.context)
+        if message.by:
+            self.origin.speakers.add(message.by)
+        if files or message.fetch:
+            self.unprepared[seq] = message
+        self.repairs += message.repair
 
-    def _add_context(self, seq: int, data: Json) -> None:
-        lines = [Message("user", f"[context] {text}") for text in data.get("context", ()) if text.strip()]
+    def _add_context(self, seq: int, context: Sequence[str]) -> None:
+        lines = [Message("user", f"[context] {text}") for text in context if text.strip()]
         if seq >= self.origin.first_seq:
             self.origin.contexts.setdefault(seq, []).extend(lines)
 
-    def _on_prepared(self, record: Record, files: list[File]) -> None:
-        seq = record.data["message"]
-        self.unprepared.pop(seq, None)
-        self._add_context(seq, record.data)
-        for at in reversed(range(len(self.history))):
-            if (message := self.history[at]).seq == seq:
-                notes = [f"[attachment] {note}" for note in record.data.get("notes", ())]
+    def _add_fetched(self, prepared: MessagePrepared, files: list[File]) -> None:
+        self.unprepared.pop(prepared.message, None)
+        self._add_context(prepared.message, prepared.context)
+        for index in reversed(range(len(self.history))):
+            if (message := self.history[index]).seq == prepared.message:
+                notes = [f"[attachment] {note}" for note in prepared.notes]
                 text = "\n\n".join(filter(None, [message.text, *notes]))
-                self.history[at] = replace(message, text=text, files=[*message.files, *files], encoded={})
+                self.history[index] = replace(message, text=text, files=[*message.files, *files], encoded={})
                 self.size += sum(len(file.data) for file in files)
                 return
 
-    def _on_reply(self, record: Record, files: list[File]) -> None:
-        data = record.data
-        calls = [ToolCall(*call) for call in data.get("calls", ())]
+    def _add_reply(self, seq: int, reply: ModelReply) -> None:
+        calls = reply.tool_calls
         self._add(
-            Message(
-                "assistant",
-                data.get("text", ""),
-                calls,
-                reasoning=data.get("reasoning", ""),
-                opaque=data.get("opaque"),
-                seq=record.seq,
-            )
+            Message("assistant", reply.text, calls, reasoning=reply.reasoning, opaque=reply.opaque, seq=seq)
         )
-        self.open_calls = deque(OpenCall(call, record.seq) for call in calls)
-        self.call_ids.update(call.id for call in calls)
+        self.open_calls = {call.id: OpenCall(call, seq) for call in calls}
+        self._call_order = list(self.open_calls)
+        self.call_ids.update(self.open_calls)
         self.steps += 1
-        self.prompt_tokens = sum(data.get("usage", ())[:2])
+        self.prompt_tokens = sum(reply.usage[:2])
 
-    def _on_started(self, record: Record, files: list[File]) -> None:
-        head = self.open_calls[0]
-        head.started, head.decision = record.data, None
-        self.origin.delegations += "child" in record.data
-
-    def _on_suspend(self, record: Record, files: list[File]) -> None:
-        head = self.open_calls[0]
-        head.question, head.decision = record.data, None
-        head.questions_asked += 1
-
-    def _on_resume(self, record: Record, files: list[File]) -> None:
-        head = self.open_calls[0]
-        head.decision = record.data
-        if "tool" in (head.question or {}):
-            head.notes += questions.note(record.data)
-        if record.data["verdict"] == "answered":  # free text, which can carry a request as a steer can
-            self.origin.speakers.add(Principal.from_json(record.data.get("by")).name)
-
-    def _on_result(self, record: Record, files: list[File]) -> None:
-        data = record.data
-        notes = self.open_calls.popleft().notes
-        self._add(
-            Message(
-                "tool",
-                data.get("text", "") + notes,
-                call_id=data["call"],
-                is_error=data.get("error", False),
-                files=files,
-                seq=record.seq,
-            )
-        )
-
-    def _on_clear(self, record: Record, files: list[File]) -> None:
-        self.history, self.unprepared, self.size, self.prompt_tokens = [], {}, 0, 0
-
-    def _on_compaction(self, record: Record, files: list[File]) -> None:
-        if not self._compacted:
-            return
-        kept = [message for message in self.history if message.seq > record.data["through"]]
-        self.history, self.size, self.prompt_tokens = [], 0, 0
-        for message in [Message("user", f"[summary] {record.data['summary']}"), *kept]:
-            self._add(message)
+    def _add_result(self, seq: int, result: CallResult, files: list[File]) -> None:
+        """Parallel calls end in any order, but providers want their results in the model's."""
+        text = result.text + self.open_calls.pop(result.call).notes
+        later = self._call_order[self._call_order.index(result.call) + 1 :]
+        message = Message("tool", text, call_id=result.call, is_error=result.error, files=files, seq=seq)
+        self._add(message, before_last=sum(call_id not in self.open_calls for call_id in later))
 
 
-def open_calls(db: ReadTransaction, run_id: str, seq: int) -> deque[OpenCall]:
-    """The run's calls without a result, from its last step alone."""
+def open_calls(db: ReadTransaction, run_id: str, seq: int) -> list[OpenCall]:
+    """The run's calls without a result, read from its last step alone."""
     last_step = Transcript(run_id, compacted=False)
-    last_step.seq = (db.last_seq(run_id, "reply") or seq + 1) - 1
+    last_step.seq = (last_seq(db, run_id, ModelReply.TYPE) or seq + 1) - 1
     last_step.catch_up(db, seq)
-    return last_step.open_calls
+    return list(last_step.open_calls.values())

@@ -19,7 +19,7 @@ CHILD_SECONDS = 60  # the child limits its own CPU time; this is for a machine t
 _children = threading.Semaphore(2)
 
 
-class Checked(NamedTuple):
+class CheckedOutput(NamedTuple):
     value: Any = None
     problem: str = ""
 
@@ -47,15 +47,15 @@ def instruction(schema: Json) -> str:
     return f"Your final reply must be one JSON value and nothing else, valid under this JSON Schema: {shown}"
 
 
-def check_reply(schema: Json, text: str) -> Checked:
+def check_reply(schema: Json, text: str) -> CheckedOutput:
     fenced = re.fullmatch(r"```(?:json)?\s(.*)```", text.strip(), re.DOTALL | re.IGNORECASE)
     if not (bare := fenced[1] if fenced else text).strip():
-        return Checked(problem="it is empty")
+        return CheckedOutput(problem="it is empty")
     try:
         value = wire.decode(bare.encode(), allow_trailing=False)
     except BadRequest as error:
-        return Checked(problem=str(error).replace("The body", "it").rstrip("."))
-    return Checked(problem=fault) if (fault := _fault(schema, value)) else Checked(value)
+        return CheckedOutput(problem=str(error).replace("The body", "it").rstrip("."))
+    return CheckedOutput(problem=fault) if (fault := _fault(schema, value)) else CheckedOutput(value)
 
 
 def _fault(schema: Json, *value: Any) -> str:

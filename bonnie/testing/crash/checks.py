@@ -10,10 +10,11 @@ from pathlib import Path
 from sqlite_utils import Database
 
 from bonnie.errors import ModelError
-from bonnie.runner.state.transcript import Transcript
+from bonnie.runner.state.transcript import Transcript, open_calls
 from bonnie.store import inbox, outbox, runs
-from bonnie.store.runs import RunRow
-from bonnie.store.transaction import ReadTransaction, Record
+from bonnie.store.records import Record, read_records
+from bonnie.store.runs import Job, RunRow
+from bonnie.store.transaction import ReadTransaction
 from bonnie.testing.crash.sightings import Effect, Execution, Observations
 from bonnie.testing.model import check_history
 from bonnie.values import Principal
@@ -35,9 +36,14 @@ def waiting(db: ReadTransaction) -> list[RunRow]:
     return runs.waiting(db)
 
 
+def asked_call(db: ReadTransaction, run: RunRow) -> str:
+    """The ID of the call that the run's question is about."""
+    return (run.question and run.question.call) or open_calls(db, run.id, run.seq)[0].call.id
+
+
 def is_working(db: ReadTransaction, run: RunRow) -> bool:
     """Whether the run owes something that needs no person."""
-    if run.job == "children":
+    if run.job is Job.CHILDREN:
         awaited = [child for child in runs.children(db, run) if child.awaited]
         held = [child for child in awaited if child.job or child.state == "waiting"]
         return not held or any(is_working(db, child) or _is_uncertain(child) for child in held)
@@ -45,7 +51,7 @@ def is_working(db: ReadTransaction, run: RunRow) -> bool:
 
 
 def _is_uncertain(run: RunRow) -> bool:
-    return run.question is not None and run.question["kind"] == "uncertain"
+    return run.question is not None and run.question.kind == "uncertain"
 
 
 def unfinished(db: ReadTransaction) -> list[str]:
@@ -64,7 +70,7 @@ def broken(db: ReadTransaction, acknowledged: Counter[str], seen: Observations) 
     """A line for each broken promise, beginning with its kind. Stuck work is for the waiter to find."""
     if faults := [row[0] for row in db.all("PRAGMA integrity_check") if row[0] != "ok"]:
         return [f"unsound: {fault}" for fault in faults]
-    records = {run.id: db.records(run.id) for run in runs.every(db)}
+    records = {run.id: read_records(db, run.id) for run in runs.every(db)}
     steps = _steps_by_call(records)
     return [
         *_histories(db, records),
@@ -79,6 +85,8 @@ def _histories(db: ReadTransaction, records: dict[str, list[Record]]) -> Iterato
     for run in runs.every(db):
         if [record.seq for record in records[run.id]] != list(range(1, run.seq + 1)):
             yield f"unsound: the run {run.id} has a gap in its records"
+        if run.job not in runs.LEGAL_JOBS[run.state] or (run.claimed_by and not run.is_ready):
+            yield f"unsound: the run {run.id} is {run.state} with the job {run.job}"
         for compacted in (False, True):
             transcript = Transcript(run.id, compacted=compacted)
             try:
@@ -151,13 +159,16 @@ def _steps_by_call(records: dict[str, list[Record]]) -> dict[CallId, list[Record
     steps = defaultdict(list)
     for run_id, history in records.items():
         calls: list[str] = []
+        about = ""
         for record in history:
             if record.type == "reply":
                 calls = [call[0] for call in record.data.get("calls", ())]
             elif record.type == "result":
-                calls = calls[1:]
+                calls = [call for call in calls if call != record.data["call"]]
             elif record.type in ("suspend", "resume", "started") and calls:
-                steps[run_id, calls[0]].append(record)
+                # A verdict is about the call of the question before it.
+                about = about if record.type == "resume" else record.data.get("call", calls[0])
+                steps[run_id, about].append(record)
     return steps
 
 

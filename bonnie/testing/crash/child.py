@@ -7,8 +7,8 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from werkzeug.serving import WSGIRequestHandler, make_server
@@ -16,8 +16,7 @@ from werkzeug.serving import WSGIRequestHandler, make_server
 from bonnie.agent import Bonnie
 from bonnie.api import Caller
 from bonnie.journal import Journal
-from bonnie.runner.turn.calls import Execution
-from bonnie.runner.turn.moves import Moves
+from bonnie.runner.config import ToolExecution
 from bonnie.testing import probes
 from bonnie.testing.crash.process import CALLER_HEADER, ServerSpec
 from bonnie.threads import spawn
@@ -66,29 +65,26 @@ class Watcher:
             self.tell("killed")
             die()
 
-    def watch_tools(self) -> None:
-        run_tool = Moves.run_tool
-
-        def watched(moves: Moves, execution: Execution) -> Any:
-            tool, call = execution.plan.tool, execution.call
-            assert tool is not None
-            self._current.call = ids = {"run_id": moves.run.id, "call_id": call.id}
+    def watch_tools(self, agent: Bonnie) -> None:
+        @contextmanager
+        def observe(execution: ToolExecution) -> Iterator[None]:
+            tool, context = execution.tool, execution.context
+            self._current.call = ids = {"run_id": context.run_id, "call_id": execution.call_id}
             self.tell(
                 "began",
                 **ids,
                 tool=tool.name,
-                arguments=execution.plan.shown,
-                idempotency_key=execution.idempotency_key,
+                arguments=execution.display_args,
+                idempotency_key=context.idempotency_key,
                 on_crash=tool.on_crash,
-                needs_approval=execution.plan.needs_approval,
+                needs_approval=execution.needs_approval,
                 approvers=list(tool.approval.approvers) if tool.approval else [],
             )
-            save = run_tool(moves, execution)
+            yield
             self.tell("ended", **ids)
             self._current.call = {}
-            return save
 
-        Moves.run_tool = watched  # type: ignore[method-assign,assignment]
+        agent._mount_context.runtime.config.tool_observers.append(observe)
         probes.gates = self._order.folder
         probes.report_effect = lambda name, key: self.tell(
             "effect", name=name, key=key, **getattr(self._current, "call", {})
@@ -142,10 +138,10 @@ class _Quiet(WSGIRequestHandler):
 
 def serve(order: ServerSpec, make_agent: Callable[..., Any], watcher: Watcher, listener: int) -> None:
     watcher.watch_commits()
-    watcher.watch_tools()
     agent = make_agent(order.journal, **order.settings)
     if not isinstance(agent, Bonnie) or agent._mount_context.runtime.journal.folder != order.journal:
         raise TypeError("The factory must return Bonnie(journal=journal, ...), with the folder it is given.")
+    watcher.watch_tools(agent)
     _trust_the_scenario(agent, order.secret)
     app = agent._app or agent.create_app()  # the factory may have mounted it in a host application
     server = make_server("127.0.0.1", 0, app, threaded=True, request_handler=_Quiet, fd=listener)

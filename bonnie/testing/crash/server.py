@@ -10,8 +10,8 @@ from urllib.parse import quote
 import requests
 
 from bonnie.errors import ConfigError
-from bonnie.runner.state.transcript import open_calls
 from bonnie.store import inbox, runs
+from bonnie.store.records import last_seq
 from bonnie.store.runs import RunRow
 from bonnie.store.transaction import ReadTransaction
 from bonnie.testing.crash import checks
@@ -103,7 +103,7 @@ class Server:
 
     def cancel(self, run_id: str) -> None:
         """Cancel once. A blind repeat could stop the next turn."""
-        self._once(f"/runs/{run_id}/cancel", {}, "", lambda db: db.last_seq(run_id, "cancel"))
+        self._once(f"/runs/{run_id}/cancel", {}, "", lambda db: last_seq(db, run_id, "cancel"))
 
     def expect(self, text: str) -> None:
         """Note that a message was acknowledged, by a webhook or a broker, so that its loss is caught."""
@@ -217,10 +217,10 @@ class Server:
 
     def _respond(self, run_id: str, turn_id: str, text: str, by: str) -> None:
         body = {"responses": [drop_empty(text=text, turn_id=turn_id)]}
-        self._once(f"/runs/{run_id}/respond", body, by, lambda db: db.last_seq(run_id, "resume"))
+        self._once(f"/runs/{run_id}/respond", body, by, lambda db: last_seq(db, run_id, "resume"))
 
     def _is_mine_to_settle(self, run: RunRow) -> bool:
-        return self.settles_uncertain and run.question is not None and run.question["kind"] == "uncertain"
+        return self.settles_uncertain and run.question is not None and run.question.kind == "uncertain"
 
     def _settle_uncertain(self) -> None:
         """Look at what really happened, and say so."""
@@ -229,15 +229,15 @@ class Server:
 
         def cut_off(db: ReadTransaction) -> list[tuple[RunRow, str]]:
             asking = filter(self._is_mine_to_settle, checks.waiting(db))
-            return [(run, open_calls(db, run.id, run.seq)[0].call.id) for run in asking]
+            return [(run, checks.asked_call(db, run)) for run in asking]
 
         for run, call_id in self.read(cut_off):
             assert run.question is not None
-            if "child" not in run.question:
+            if not run.question.child:
                 verdict = self._process.seen.verdict(run.id, call_id)
-                allowed = [*run.question.get("approvers", ()), "scenario:operator"]
-                by = next(name for name in allowed if name not in run.question.get("barred", ()))
-                self._respond(run.id, run.question["turn_id"], verdict, by)
+                allowed = [*(run.question.approvers or ()), "scenario:operator"]
+                by = next(name for name in allowed if name not in run.question.barred)
+                self._respond(run.id, run.question.turn_id, verdict, by)
 
 
 def _ok(response: requests.Response) -> requests.Response:

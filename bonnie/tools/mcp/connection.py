@@ -31,8 +31,7 @@ from mcp_types import (
 from bonnie.errors import ToolError
 from bonnie.redaction import describe, scrub
 from bonnie.settings import for_system
-from bonnie.stopping import Stop
-from bonnie.threads import spawn
+from bonnie.threads import Stop, spawn
 from bonnie.tools.tether import tethered
 from bonnie.values import Json
 from bonnie.version import VERSION

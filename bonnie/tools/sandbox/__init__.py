@@ -12,7 +12,7 @@ from pydantic import Field
 
 from bonnie.errors import ConfigError, ToolError
 from bonnie.protocols import Finding
-from bonnie.stopping import Stop
+from bonnie.threads import Stop
 from bonnie.tools import options
 from bonnie.tools.function import from_function, tool
 from bonnie.tools.sandbox import shell, workspace

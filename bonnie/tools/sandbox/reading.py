@@ -7,7 +7,7 @@ import re
 from typing import BinaryIO
 
 from bonnie.errors import ToolError
-from bonnie.stopping import Stop
+from bonnie.threads import Stop
 from bonnie.tools.sandbox.paths import Place
 from bonnie.tools.tool import ToolOutput
 from bonnie.values import File

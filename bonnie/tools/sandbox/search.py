@@ -12,7 +12,7 @@ from typing import Any
 
 from bonnie.errors import ToolError
 from bonnie.redaction import well_formed
-from bonnie.stopping import Stop
+from bonnie.threads import Stop
 from bonnie.tools.sandbox.paths import DEEPEST, Place
 from bonnie.tools.sandbox.reading import PAGE_BYTES, as_text
 from bonnie.values import Json, drop_empty

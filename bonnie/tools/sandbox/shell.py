@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bonnie.settings import for_system
-from bonnie.stopping import Stop
+from bonnie.threads import Stop
 from bonnie.tools.tether import tethered
 from bonnie.tools.tool import ToolOutput
 

@@ -5,6 +5,7 @@ import json
 import mimetypes
 import re
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -17,7 +18,6 @@ from bonnie.auth import BRIDGE_KEY
 from bonnie.errors import BadRequest, Overloaded
 from bonnie.redaction import scrub
 from bonnie.runner.state.admission import Admitted
-from bonnie.threads import is_short_of_threads
 from bonnie.values import Answer, Event, File, InputKind, Json, Principal, drop_empty
 from bonnie.version import VERSION
 from bonnie.views.api.streams import BUSY, may_wait, places, streamed
@@ -165,11 +165,8 @@ class RunViews:
         ]
 
     def health(self, caller: Caller) -> Json:
-        self._mount_context.runtime.journal.check_health()
-        if is_short_of_threads():
-            raise Overloaded(
-                "The system refuses to start a thread. Check the limits on processes and memory."
-            )
+        runtime = self._mount_context.runtime
+        runtime.health.check(runtime.executor)
         return {"ok": True, "status": "ready"}
 
     def info(self, caller: Caller) -> Json:
@@ -187,12 +184,12 @@ class RunViews:
         sent = self._sent(body, title=body.title, kind=body.kind)
         return self._turn(
             caller,
-            partial(self._api.start, caller, sent, address=body.address, operation_id=body.operation_id),
+            partial(self._api.start, sent=sent, address=body.address, operation_id=body.operation_id),
         )
 
     def send(self, caller: Caller, run_id: str) -> Response:
         return self._turn(
-            caller, partial(self._api.send, caller, run_id, self._sent(read_body(wire.MessageBody)))
+            caller, partial(self._api.send, run_id=run_id, sent=self._sent(read_body(wire.MessageBody)))
         )
 
     def respond(self, caller: Caller, run_id: str) -> Response:
@@ -200,7 +197,9 @@ class RunViews:
         body = read_body(wire.RespondBody)
         answers = [Answer(each.text, each.approved, each.turn_id or body.turn_id) for each in body.responses]
         question_id = body.question_id or open_on_arrival
-        return self._turn(caller, partial(self._api.respond, caller, run_id, answers, question_id))
+        return self._turn(
+            caller, partial(self._api.respond, run_id=run_id, answers=answers, question_id=question_id)
+        )
 
     def _sent(self, body: wire.MessageBody, **first_turn: str) -> Sent:
         bridge = request.environ.get(BRIDGE_KEY)
@@ -219,15 +218,15 @@ class RunViews:
             kind=first_turn.get("kind", ""),
         )
 
-    def _turn(self, caller: Caller, admit: Callable[[], Admitted]) -> Response:
+    def _turn(self, caller: Caller, admit: Callable[[Caller], Admitted]) -> Response:
         """With no thread to spare, the input is still saved, and a turn that is not quick gets 202."""
         prefer = request.headers.get("Prefer", "")
         if re.search(r"(^|,)\s*respond-async\s*($|[,;])", prefer, re.IGNORECASE):
-            return self._accepted(admit(), {"Preference-Applied": "respond-async"})
+            return self._accepted(admit(caller), {"Preference-Applied": "respond-async"})
         with may_wait() as waits:
             if waits:
-                return json_response(wire.run(self._api.outcome(caller, admit())))
-        admitted = admit()
+                return json_response(wire.run(self._api.outcome(caller, admit(replace(caller, waits=True)))))
+        admitted = admit(caller)
         run = self._api.outcome(caller, admitted, places.brief_wait())
         if run.state not in ("pending", "running", "interrupted") or admitted.outcome in (
             "steered",

@@ -17,7 +17,8 @@ from bonnie.operations.trace import Filter, Trace
 from bonnie.operations.wording import excerpt
 from bonnie.runner.events.socket_relay import leader_answers
 from bonnie.runner.state import questions
-from bonnie.store import inbox, outbox, runs
+from bonnie.store import inbox, outbox, records, runs
+from bonnie.store.records import last_seq, read_records
 from bonnie.store.runs import RunRow
 from bonnie.store.transaction import ReadTransaction
 from bonnie.values import Event, Json, Run, Suspend
@@ -88,7 +89,7 @@ class Pages:
             stuck = outbox.select(
                 db, "run_id = ? AND state IN ('pending', 'failed') AND error != ''", (run_id,)
             )
-            asked_seq = db.last_seq(run_id, "suspend")
+            asked_seq = last_seq(db, run_id, "suspend")
             children = [each.view() for each in runs.newest(db, limit=PAGE, parent_id=run_id)]
         self._api.require(caller, "read", run)  # an approver's right may have ended since the first look
         return Page(
@@ -118,7 +119,7 @@ class Pages:
         found, after = self._waiting(caller, request.args.get("after", ""))
         with self._journal.read() as db:
             rows = [
-                (row, db.last_seq(run.id, "suspend"), _heading(db, run))
+                (row, last_seq(db, run.id, "suspend"), _heading(db, run))
                 for run in found
                 if (row := runs.find(db, run.id))
             ]
@@ -152,8 +153,8 @@ class Pages:
         refusal = questions.refusal(question, caller.principal)
         if not self._api.may(caller, "respond", run := row.view()):
             refusal = "The access rule does not let you answer this."
-        asked = questions.as_suspend(question)
-        return Question(run, seq, asked, heading, question["asked_at"], steps.waited_on(question), refusal)
+        asked = question.to_suspend()
+        return Question(run, seq, asked, heading, question.asked_at, steps.waited_on(question), refusal)
 
     def trace(self, caller: Caller) -> Page:
         chosen = {
@@ -208,9 +209,9 @@ def _settled_card(db: ReadTransaction, key: str) -> Question | None:
     seq, run = int(parts[1]), row.view()
     if not (found := settled(db, run.id, seq)):
         return None
-    if row.question and row.question["turn_id"] == found.question["turn_id"]:
+    if row.question and row.question.turn_id == found.question["turn_id"]:
         return None
-    asked = questions.as_suspend(found.question)
+    asked = records.Question.from_json(found.question).to_suspend()
     return Question(run, seq, asked, _heading(db, run), found.question["asked_at"], settled=found)
 
 
@@ -218,7 +219,7 @@ def _heading(db: ReadTransaction, run: Run) -> str:
     """A run's title, or else how it began."""
     if run.title:
         return excerpt(run.title)
-    said = (record.data["text"] for record in db.records(run.id, until=5) if record.type == "message")
+    said = (record.data["text"] for record in read_records(db, run.id, until=5) if record.type == "message")
     return excerpt(next(said, "")) or run.address or run.id
 
 

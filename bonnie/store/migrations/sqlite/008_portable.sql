@@ -28,3 +28,33 @@ CREATE INDEX inputs_steering ON inputs (run_id, number) WHERE state = 'queued' A
 CREATE INDEX inputs_clearing ON inputs (run_id, number) WHERE state = 'queued' AND kind = 'clear';
 
 CREATE INDEX turned_away_by_address ON turned_away (address);
+
+-- Claims: the journal says which process executes a run. `RunRow` describes each column.
+ALTER TABLE runs ADD COLUMN sender TEXT NOT NULL DEFAULT '';
+ALTER TABLE runs ADD COLUMN claimed_by TEXT;
+ALTER TABLE runs ADD COLUMN claim INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE runs ADD COLUMN claim_commits INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE runs ADD COLUMN hold_requested INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE runs ADD COLUMN spent_seconds REAL NOT NULL DEFAULT 0;
+ALTER TABLE runs ADD COLUMN waits_on TEXT NOT NULL DEFAULT '';
+ALTER TABLE runs ADD COLUMN wake_at REAL;
+ALTER TABLE runs ADD COLUMN wait_error TEXT NOT NULL DEFAULT '';
+ALTER TABLE runs ADD COLUMN delayed_since REAL;
+ALTER TABLE runs ADD COLUMN delay_announced INTEGER NOT NULL DEFAULT 0;
+CREATE INDEX runs_claimed ON runs (claimed_by) WHERE claimed_by IS NOT NULL;
+CREATE INDEX runs_waking ON runs (wake_at) WHERE wake_at IS NOT NULL;
+
+-- Format 7 knew only whether its last owner had stopped cleanly. If it had not, any ready run may have
+-- been executing, so each gets the claim of a dead process. Its `attempts` also counted the one under way.
+UPDATE runs SET claimed_by = 'format-7', attempts = max(attempts - 1, 0)
+WHERE job IN ('turn', 'compact') AND state != 'interrupted'
+    AND EXISTS (SELECT 1 FROM facts WHERE name = 'owned' AND value != '0');
+DELETE FROM facts WHERE name = 'owned';
+
+CREATE TABLE outages (
+    model TEXT PRIMARY KEY,
+    cause TEXT NOT NULL,
+    since REAL NOT NULL,
+    probe_at REAL NOT NULL,
+    retry_at REAL NOT NULL
+) WITHOUT ROWID;

@@ -1,0 +1,67 @@
+"""Holds a JetStream task's turn while the broker may have given the task to another agent.
+
+That is so after a change of leader or a lost connection. The turn goes on when the broker delivers the
+task here again, and fails if it never does.
+"""
+
+from bonnie.runner.state import lifecycle
+from bonnie.store import jobs, runs
+from bonnie.store.runs import Job, RunRow
+from bonnie.store.transaction import ReadTransaction, Transaction
+
+
+def hold(tx: Transaction, root: RunRow) -> None:
+    """Hold the turn and its subagents. One that is executing stops at its next step."""
+    if not root.from_broker:
+        return
+    for run in with_awaited(tx, root):
+        if run.job in (None, Job.COMPACT, Job.BROKER) or run.cancelling:
+            continue
+        if run.claimed_by:
+            run.hold_requested = True
+            tx.notify(lifecycle.INTERRUPT_TOPIC, f"{run.id} {run.claim}")
+        else:
+            _set_aside(tx, run)
+
+
+def hold_all(tx: Transaction) -> None:
+    for run in jobs.from_broker(tx):
+        hold(tx, run)
+
+
+def release_claim(tx: Transaction, run: RunRow) -> None:
+    """Leave an unfinished job to the next executor, or to the broker if a hold was asked for."""
+    assert run.job is not None
+    if run.hold_requested:
+        _set_aside(tx, run)
+    else:
+        run.make_ready(tx, run.job, keep_place=True)
+
+
+def _set_aside(tx: Transaction, run: RunRow) -> None:
+    run.set_job(Job.BROKER)
+    run.ready_at, run.hold_requested = tx.now, False
+
+
+def is_held(db: ReadTransaction, root: RunRow) -> bool:
+    return any(run.job is Job.BROKER or run.hold_requested for run in with_awaited(db, root))
+
+
+def release(tx: Transaction, root: RunRow) -> None:
+    """Let a held turn go on, now that the broker has delivered its task here again."""
+    for run in with_awaited(tx, root):
+        run.hold_requested = False
+        if run.job is Job.BROKER:
+            run.make_ready(tx)
+
+
+def fail_unreleased(tx: Transaction, seconds: float) -> None:
+    for run in jobs.held_since(tx, tx.now - seconds):
+        if run.job is Job.BROKER:  # parents come first, and a parent's failure cancels its children
+            lifecycle.fail(tx, run, f"The task was not redelivered to this agent within {seconds:g} seconds.")
+
+
+def with_awaited(db: ReadTransaction, run: RunRow) -> list[RunRow]:
+    """The run, and then the descendants that are part of its turn."""
+    awaited = [child for child in runs.children(db, run) if child.awaited]
+    return [run, *(descendant for child in awaited for descendant in with_awaited(db, child))]

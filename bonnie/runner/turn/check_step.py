@@ -1,0 +1,118 @@
+"""Validates a tool call's arguments, or a final reply's JSON. Both run user code, and neither has effects."""
+
+import json
+from dataclasses import dataclass, replace
+from typing import Any
+
+from bonnie.errors import ToolError
+from bonnie.redaction import describe
+from bonnie.runner.state import questions
+from bonnie.runner.turn import output
+from bonnie.runner.turn.state import CheckedCall
+from bonnie.runner.turn.steps import SlowStep
+from bonnie.runner.turn.turn import Turn
+from bonnie.values import Json, ToolCall
+
+_TOOL_KINDS = {
+    "read_file": "read",
+    "read_skill_file": "read",
+    "list_files": "read",
+    "write_file": "edit",
+    "edit": "edit",
+    "find": "search",
+    "grep": "search",
+    "delegate": "agent",
+}
+
+
+@dataclass(frozen=True)
+class CheckOutput(SlowStep):
+    text: str
+
+    def perform(self, turn: Turn) -> None:
+        schema = turn.transcript.origin.output_schema or {}
+        turn.checked_outputs[self.text] = output.check_reply(schema, self.text)
+
+
+@dataclass(frozen=True)
+class CheckCall(SlowStep):
+    """`approved_args` are those that a person was shown, if the call has been asked about."""
+
+    call: ToolCall
+    approved_args: Json | None = None
+
+    def perform(self, turn: Turn) -> None:
+        checked = _check(turn, self.call)
+        if self.approved_args is not None and not checked.refusal:
+            checked = self._as_approved(turn, checked, self.approved_args)
+        turn.checked_calls[self.call.id] = checked
+        about = about_call(self.call)
+        turn.emit("tool_call_start", about)
+        turn.emit("tool_call", about | {"ToolArgs": self.call.arguments, "ParsedArgs": checked.display_args})
+
+    def _as_approved(self, turn: Turn, checked: CheckedCall, approved: Json) -> CheckedCall:
+        """The call with the values that were approved, where a default such as a random ID now differs.
+
+        The approved arguments are already validated and masked, so they cannot simply be parsed again.
+        """
+        if _is_same(checked.display_args, approved):
+            return checked
+        written = json.loads(self.call.arguments.strip() or "{}")
+        arguments = _with_approved_values(written, checked.display_args, approved)
+        pinned = _check(turn, replace(self.call, arguments=json.dumps(arguments)))
+        if not pinned.refusal and _is_same(pinned.display_args, approved):
+            return pinned
+        return replace(checked, differs_from_approved=True)
+
+
+def about_call(call: ToolCall) -> Json:
+    """The fields that every live event about a call has."""
+    return {"ToolCallID": call.id, "ToolName": call.name, "ToolKind": _TOOL_KINDS.get(call.name, "execute")}
+
+
+def _check(turn: Turn, call: ToolCall) -> CheckedCall:
+    call_user_code = turn.services.config.call_user_code
+    if (tool := turn.resolved.tools.get(call.name)) is None:
+        return CheckedCall(None, refusal=f"There is no tool named {call.name}.")
+    try:
+        written = json.loads(call.arguments.strip() or "{}")
+    except (ValueError, RecursionError) as error:
+        return CheckedCall(tool, refusal=f"The arguments for {tool.name} are not valid JSON: {error}")
+    if not isinstance(written, dict):
+        return CheckedCall(tool, refusal=f"The arguments for {tool.name} must be a JSON object.")
+    try:
+        arguments = call_user_code(tool.parse, written)
+        display_args = questions.as_json(arguments)
+    except Exception as error:
+        return CheckedCall(tool, refusal=str(error) if isinstance(error, ToolError) else describe(error))
+    needs_approval = tool.approval is not None
+    if tool.approval and tool.approval.when:
+        try:
+            needs_approval = bool(call_user_code(tool.approval.when, dict(arguments)))
+        except Exception:
+            needs_approval = True  # a rule that fails must not let a call through unasked
+    return CheckedCall(tool, arguments, display_args, needs_approval)
+
+
+def _with_approved_values(written: Any, now: Any, approved: Any) -> Any:
+    """What the model wrote, with the approved value wherever validation now gives another."""
+    if _is_same(now, approved):
+        return written
+    if all(isinstance(value, dict) for value in (written, now, approved)):
+        changed = (key for key in approved if key in now and not _is_same(now[key], approved[key]))
+        return written | {k: _with_approved_values(written.get(k), now[k], approved[k]) for k in changed}
+    are_lists = all(isinstance(value, list) for value in (written, now, approved))
+    if are_lists and len(written) == len(now) == len(approved):
+        return list(map(_with_approved_values, written, now, approved))
+    return approved
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    """Order is ignored, since a set's order differs between processes."""
+
+    def spelled(value: Any) -> str:
+        if isinstance(value, dict):
+            return "{" + ",".join(sorted(f"{key!r}:{spelled(item)}" for key, item in value.items())) + "}"
+        return "[" + ",".join(sorted(map(spelled, value))) + "]" if isinstance(value, list) else repr(value)
+
+    return spelled(one) == spelled(other)

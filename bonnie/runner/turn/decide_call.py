@@ -1,0 +1,174 @@
+"""Chooses the next step for a turn's open tool calls: check, refuse, ask, delegate, recover or run.
+
+Approval is enforced here, and so is the rule that a call of unknown effect does not run again unasked.
+Like `decide`, it changes nothing.
+"""
+
+import json
+from dataclasses import replace
+
+from bonnie.runner.state import children, questions
+from bonnie.runner.state.transcript import OpenCall
+from bonnie.runner.turn.check_step import CheckCall
+from bonnie.runner.turn.delegate_step import Delegate
+from bonnie.runner.turn.state import CheckedCall, TurnState
+from bonnie.runner.turn.steps import AwaitAbandonedThread, AwaitChildren, CloseCancelled, Park, Step
+from bonnie.runner.turn.tool_step import RunTools, SaveResult, StartedCall
+from bonnie.store.records import CallStarted, Question, Verdict
+from bonnie.tools.results import capped
+from bonnie.tools.tool import ToolOutput
+from bonnie.values import Json, Principal
+
+MAX_TIMEOUTS = 3  # after which a `retry` tool is reported to the model, and not run yet again
+TOO_MANY_HUNG = "Not run, because too many earlier calls of this tool have hung. Try again later."
+
+
+def decide_calls(state: TurnState) -> Step:
+    """Calls are taken in the model's order. Adjacent parallel calls that need no approval go together."""
+    steps: list[Step] = []
+    for call in state.open_calls:
+        if (checked := state.checked.get(call.call.id)) is None:
+            return CheckCall(call.call, call.approved_args)
+        is_parallel = bool(checked.tool and checked.tool.parallel and not checked.needs_approval)
+        if steps and not is_parallel:
+            break
+        step = decide_call(state, call, checked)
+        if not isinstance(step, RunTools | Park | AwaitAbandonedThread | AwaitChildren):
+            return step  # it is over at once
+        steps.append(step)
+        if not is_parallel:
+            break
+    if runnable := [call for step in steps if isinstance(step, RunTools) for call in step.calls]:
+        return RunTools(runnable)
+    return next((step for step in steps if isinstance(step, Park)), steps[0])
+
+
+def decide_call(state: TurnState, call: OpenCall, checked: CheckedCall) -> Step:
+    if call.started and call.started.child:
+        return _follow_child(state, call, call.started.child)
+    if call.verdict:
+        return _apply_verdict(state, call, checked, call.verdict)
+    if call.started:
+        return _recover(state, call, checked, call.started)
+    if checked.tool is None or checked.refusal:
+        return _result(state, call, checked.refusal, is_error=True)
+    if checked.tool.kind == "question":
+        prompt, options = checked.arguments["question"], checked.arguments["options"] or ()
+        return _park(state, call, Question(kind="question", prompt=prompt, options=options))
+    if checked.tool.kind == "approval":
+        prompt, options = checked.arguments["action"], questions.APPROVAL_OPTIONS
+        return _park(state, call, Question(kind="approval", prompt=prompt, options=options))
+    if checked.needs_approval:
+        return _ask_approval(state, call, checked)
+    return _start(state, call, checked, approved_by=None)
+
+
+def _apply_verdict(state: TurnState, call: OpenCall, checked: CheckedCall, verdict: Verdict) -> Step:
+    is_about_tool = bool(call.question and call.question.tool)  # and not the model's own question
+    match verdict.verdict:
+        case "again" | "approved" if is_about_tool:
+            # A deployment may have changed the arguments or the approvers while the question was open.
+            asked_now = _approval_question(state, call, checked)
+            is_stale = checked.differs_from_approved or questions.refusal(asked_now, verdict.principal)
+            if is_stale and not checked.refusal:
+                return (_ask_uncertain if call.started else _ask_approval)(state, call, checked)
+            is_guarded = checked.tool and checked.tool.approval
+            return _start(state, call, checked, approved_by=verdict.principal if is_guarded else None)
+        case "answered" | "approved":
+            return SaveResult(call.call.id, ToolOutput(verdict.text))  # what a person wrote is never cut
+        case "rejected" | "expired":
+            later = [other.call.id for other in state.open_calls if other is not call and not other.started]
+            return SaveResult(call.call.id, ToolOutput(verdict.text, is_error=is_about_tool), skipped=later)
+        case "happened":
+            return _result(state, call, f"{_interruption(call)} A person confirms that it took effect.")
+        case "stop":
+            return CloseCancelled()
+        case _:
+            return _ask_uncertain(state, call, checked)
+
+
+def _recover(state: TurnState, call: OpenCall, checked: CheckedCall, started: CallStarted) -> Step:
+    """The call has a start and no result, so a crash or a timeout cut it off."""
+    if started.claim == state.claim and not call.timed_out:
+        # Not so: this thread saved the start, and the commit's reply was lost before the tool ran.
+        approver = call.approval.principal if call.approval and started.approved_by else None
+        return RunTools([StartedCall(call, checked, started, approver, is_saved=True)])
+    # It repeats only if the tool allowed that then and allows it now. An approval covers one execution.
+    rules = {started.on_crash, checked.tool.on_crash if checked.tool else "report"}
+    if "ask" in rules or (rules == {"retry"} and (started.approved_by or checked.needs_approval)):
+        return _ask_uncertain(state, call, checked)
+    if rules == {"retry"} and call.timeouts < MAX_TIMEOUTS:
+        return _start(state, call, checked, approved_by=None)
+    return _result(state, call, f"{_interruption(call)} Whether it took effect is unknown.", is_error=True)
+
+
+def _start(state: TurnState, call: OpenCall, checked: CheckedCall, *, approved_by: Principal | None) -> Step:
+    if (tool := checked.tool) is None or checked.refusal or tool.name in state.refused_tools:
+        earlier = f"{_interruption(call)} Whether it took effect is unknown. " if call.started else ""
+        return _result(state, call, earlier + (checked.refusal or TOO_MANY_HUNG), is_error=True)
+    if tool.kind == "delegate":
+        return Delegate(
+            call, checked.arguments["agent"], checked.arguments["task"], state.origin, state.limits
+        )
+    if call.timed_out and not call.late and call.timed_out.member in state.live_members:
+        return AwaitAbandonedThread(call.timed_out.member, state.limits.seconds)
+    started = CallStarted(
+        call.call.id,
+        on_crash=tool.on_crash,
+        guard=_approver_rule(state, checked) or None,
+        approved_by=approved_by.name if approved_by else "",
+        claim=state.claim,
+    )
+    return RunTools([StartedCall(call, checked, started, approved_by)])
+
+
+def _follow_child(state: TurnState, call: OpenCall, child_id: str) -> Step:
+    if (child := state.children.get(child_id)) is None:
+        return _result(state, call, "The subagent's run was deleted.", is_error=True)
+    if child.question:
+        # The child has notified whomever it should; the parent asks in its own conversation.
+        return _park(state, call, replace(child.question, notify=None, child=child.id))
+    if children.is_busy(child):
+        return AwaitChildren()
+    failure = children.failure(child)
+    text = f"The subagent {failure}" if failure else child.response
+    return replace(_result(state, call, text, is_error=bool(failure)), child_id=child.id)
+
+
+def _approval_question(state: TurnState, call: OpenCall, checked: CheckedCall) -> Question:
+    question = questions.ask_approval(call.call.name, checked.display_args)
+    return replace(question, **_approver_rule(state, checked))
+
+
+def _ask_approval(state: TurnState, call: OpenCall, checked: CheckedCall) -> Park:
+    seconds = checked.tool.approval.seconds if checked.tool and checked.tool.approval else None
+    question = _approval_question(state, call, checked)
+    return _park(state, call, replace(question, expires_at=state.now + seconds if seconds else None))
+
+
+def _ask_uncertain(state: TurnState, call: OpenCall, checked: CheckedCall) -> Park:
+    arguments = json.loads(call.call.arguments or "{}") if checked.refusal else checked.display_args
+    question = questions.ask_uncertain(call.call.name, questions.as_json(arguments), _interruption(call))
+    rule_at_start = call.started.guard if call.started else None
+    return _park(state, call, replace(question, **(rule_at_start or {}) | _approver_rule(state, checked)))
+
+
+def _interruption(call: OpenCall) -> str:
+    if call.timed_out:
+        return f"This call timed out after {call.timed_out.seconds:g} seconds."
+    return "The server stopped during this call."
+
+
+def _approver_rule(state: TurnState, checked: CheckedCall) -> Json:
+    return questions.approver_rule(checked.tool.approval if checked.tool else None, state.origin.speakers)
+
+
+def _park(state: TurnState, call: OpenCall, question: Question) -> Park:
+    suffix = f"-{call.questions_asked + 1}" if call.questions_asked else ""
+    is_first = not any(other.questions_asked for other in state.open_calls)
+    question = replace(question, id=call.call.id + suffix, call=call.call.id)
+    return Park(question, state.preamble if is_first else "")
+
+
+def _result(state: TurnState, call: OpenCall, text: str, *, is_error: bool = False) -> SaveResult:
+    return SaveResult(call.call.id, capped(ToolOutput(text, is_error), state.limits.result_bytes))

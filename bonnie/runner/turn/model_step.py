@@ -1,0 +1,230 @@
+"""One model call: for the turn's next reply, or for a summary of its history."""
+
+import logging
+import re
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from bonnie.errors import ContextOverflow, ModelError, ModelUnavailable
+from bonnie.protocols import Progress, Prompt, Reply
+from bonnie.redaction import safe_traceback, scrub
+from bonnie.runner.state import children, lifecycle, outage_waits
+from bonnie.runner.turn import compaction, output
+from bonnie.runner.turn.check_step import CheckCall, CheckOutput
+from bonnie.runner.turn.steps import SlowStep, Write
+from bonnie.runner.turn.turn import Turn
+from bonnie.store.records import HistoryCompacted, ModelReply
+from bonnie.store.runs import RunRow
+from bonnie.store.transaction import Transaction
+from bonnie.values import Message, ToolCall, Usage, new_id
+
+log = logging.getLogger("bonnie")
+
+COMPACT_AT = 0.8  # of the model's context, where that is known
+
+
+@dataclass(frozen=True)
+class AskModel(SlowStep):
+    """During an outage the call is a probe: one request, whose success ends the outage."""
+
+    during_outage: bool = False
+
+    def perform(self, turn: Turn) -> Write:
+        try:
+            return self._ask_or_compact(turn)
+        except ModelUnavailable as error:
+            config = turn.resolved
+            return Defer(
+                config.model.name, scrub(str(error)), config.limits.outage_seconds, error.retry_after
+            )
+
+    def _ask_or_compact(self, turn: Turn) -> Write:
+        prompt = replace(_prompt(turn), is_probe=self.during_outage)
+        if _is_nearly_full(turn, prompt.messages) and (older := compaction.older_part(turn.transcript)):
+            return _summarise(turn, older)
+        try:
+            record = _ask(turn, prompt)
+        except ContextOverflow:
+            if older := compaction.older_part(turn.transcript):
+                return _summarise(turn, older)
+            raise
+        # Checking now lets the reply share its commit with the call's start, or with the turn's end.
+        if record.calls:
+            CheckCall(record.tool_calls[0]).perform(turn)
+        elif turn.transcript.origin.output_schema is not None:
+            CheckOutput(record.text).perform(turn)
+        return SaveReply(record, ends_outage_of=turn.resolved.model.name if self.during_outage else "")
+
+
+@dataclass(frozen=True)
+class SaveReply(Write):
+    reply: ModelReply
+    ends_outage_of: str = ""
+
+    def save(self, tx: Transaction, run: RunRow) -> None:
+        run.record(tx, self.reply)
+        children.spend(tx, run, Usage(*self.reply.usage))
+        run.response, run.delayed_since = self.reply.text or run.response, None
+        if self.ends_outage_of:
+            outage_waits.end(tx, self.ends_outage_of)
+
+
+@dataclass(frozen=True)
+class Defer(Write):
+    """Give up the thread until the model is back, or fail now if the caller is blocked on the reply."""
+
+    model: str
+    cause: str
+    limit_seconds: float
+    retry_after: float = 0
+
+    def save(self, tx: Transaction, run: RunRow) -> None:
+        if not run.cancelling:
+            outage_waits.defer(
+                tx, run, self.model, self.cause, retry_after=self.retry_after, limit=self.limit_seconds
+            )
+
+
+@dataclass(frozen=True)
+class Compact(SlowStep):
+    """Summarise the whole history, because somebody asked for that."""
+
+    def perform(self, turn: Turn) -> Write:
+        history = turn.transcript.history
+        has_news = any(message.seq for message in history)  # an earlier summary has no seq
+        return EndCompaction(_summarise(turn, history) if has_news else None)
+
+
+@dataclass(frozen=True)
+class SaveSummary(Write):
+    compacted: HistoryCompacted
+
+    def save(self, tx: Transaction, run: RunRow) -> None:
+        run.record(tx, self.compacted)
+        children.spend(tx, run, Usage(*self.compacted.usage))
+
+
+@dataclass(frozen=True)
+class EndCompaction(Write):
+    summary: SaveSummary | None
+
+    def save(self, tx: Transaction, run: RunRow) -> None:
+        if self.summary:
+            self.summary.save(tx, run)
+        lifecycle.end_compaction(tx, run)
+
+
+def _prompt(turn: Turn) -> Prompt:
+    config, schema = turn.resolved, turn.transcript.origin.output_schema
+    system = config.system if schema is None else f"{config.system}\n\n{output.instruction(schema)}".strip()
+    messages = turn.transcript.messages_for_model(_preface(turn.channel, turn.run.kind))
+    return Prompt(system, messages, config.specs, turn.run.id)
+
+
+@lru_cache(maxsize=256)
+def _preface(channel: str, kind: str) -> Message:
+    of_kind = f", in a conversation of kind {kind}" if kind else ""
+    return Message("user", f"[context] This conversation is on the {channel} channel{of_kind}.")
+
+
+def _is_nearly_full(turn: Turn, messages: Sequence[Message]) -> bool:
+    """Some servers silently drop what does not fit, so it is not enough to wait for an overflow."""
+    if not (window := turn.resolved.model.context_tokens):
+        return False
+    counted = tokens = turn.transcript.prompt_tokens
+    for message in reversed(messages):
+        if counted and message.role == "assistant":
+            break
+        tokens += len(message.text) // 4
+    return tokens > window * COMPACT_AT
+
+
+def _ask(turn: Turn, prompt: Prompt) -> ModelReply:
+    began = time.monotonic()
+    reply = _complete(turn, prompt, _progress(turn))
+    message = reply.message
+    record = ModelReply(
+        text=scrub(message.text),
+        calls=[[call.id, call.name, call.arguments] for call in _with_unique_ids(turn, message.calls)],
+        reasoning=scrub(message.reasoning),
+        opaque=message.opaque or None,
+        usage=reply.usage.counts() if reply.usage.total_tokens else (),
+        model=reply.model,
+        ms=round((time.monotonic() - began) * 1000),
+    )
+    if message.reasoning:
+        turn.emit("reasoning_complete", {})
+    turn.emit("message_end", {"Content": record.text})
+    return record
+
+
+def _complete(turn: Turn, prompt: Prompt, progress: Progress) -> Reply:
+    """Every model call passes here, between the agent's `before_model` and `on_usage`."""
+    config, principal = turn.services.config, turn.transcript.origin.principal
+    turn.model_stop.check()
+    if config.before_model:
+        reason = config.call_user_code(config.before_model, turn.run.view(), principal)
+        if reason is False or (reason and isinstance(reason, str)):
+            raise ModelError(reason or "before_model refused the model call.")
+    reply = turn.resolved.model.complete(prompt, progress, turn.model_stop)
+    if config.on_usage:
+        try:
+            config.call_user_code(config.on_usage, turn.run.view(), principal, reply.usage)
+        except Exception as error:  # the reply is paid for, so a failure to count it must not lose it
+            log.error("run=%s on_usage raised %s", turn.run.id, safe_traceback(error))
+    return reply
+
+
+def _progress(turn: Turn) -> Progress:
+    retries = 0
+
+    def report(kind: str, text: str) -> None:
+        nonlocal retries
+        if kind == "text":
+            turn.emit("message_update", {"Chunk": scrub(text)})
+        elif kind == "reasoning":
+            turn.emit("reasoning_delta", {"Delta": scrub(text)})
+        else:
+            retries += 1
+            turn.emit("retry", {"Attempt": retries, "Error": {"message": scrub(text)}})
+
+    return report
+
+
+def _with_unique_ids(turn: Turn, calls: Sequence[ToolCall]) -> list[ToolCall]:
+    """The calls, with IDs that any provider accepts and that no other call of the run has."""
+    named: list[ToolCall] = []
+    for call in calls:
+        is_taken = call.id in turn.transcript.call_ids or any(call.id == earlier.id for earlier in named)
+        is_usable = re.fullmatch(r"[A-Za-z0-9_-]{1,40}", call.id) and not is_taken
+        named.append(
+            ToolCall(call.id if is_usable else f"call_{new_id()}", scrub(call.name), scrub(call.arguments))
+        )
+    return named
+
+
+def _summarise(turn: Turn, older: Sequence[Message]) -> SaveSummary:
+    spent = Usage()
+
+    def ask(text: str) -> str:
+        nonlocal spent
+        prompt = Prompt(compaction.INSTRUCTIONS, [Message("user", text)], run_id=turn.run.id)
+        reply = _complete(turn, prompt, lambda kind, text: None)
+        spent += reply.usage
+        return scrub(reply.message.text)
+
+    summary = compaction.summarise(older, ask)
+    turn.emit(
+        "compaction",
+        {
+            "Summary": summary,
+            "OriginalTokens": sum(len(message.text) for message in older) // 4,
+            "CompactedTokens": len(summary) // 4,
+            "MessagesRemoved": len(older),
+            "ReadFiles": [],
+            "ModifiedFiles": [],
+        },
+    )
+    return SaveSummary(HistoryCompacted(summary, max(message.seq for message in older), spent.counts()))

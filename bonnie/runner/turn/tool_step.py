@@ -1,0 +1,180 @@
+"""Runs tool calls on their own threads, saves each result as it comes, and enforces timeouts."""
+
+import hashlib
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+
+from bonnie.runner.config import ToolExecution
+from bonnie.runner.state import replies
+from bonnie.runner.state.transcript import OpenCall
+from bonnie.runner.turn.check_step import about_call
+from bonnie.runner.turn.state import CheckedCall
+from bonnie.runner.turn.steps import SlowStep, Write
+from bonnie.runner.turn.tool_threads import RunningCall
+from bonnie.runner.turn.turn import Turn
+from bonnie.store import attachments, runs
+from bonnie.store.records import CallResult, CallStarted, CallTimedOut, LateResult
+from bonnie.store.runs import RunRow
+from bonnie.store.transaction import Transaction
+from bonnie.threads import NoThread, Stop
+from bonnie.tools.results import capped, run_tool
+from bonnie.tools.tool import ChannelName, ToolContext, ToolOutput
+from bonnie.values import Principal
+
+# How long a tool has to notice `ctx.cancelled` and return, before its thread is abandoned.
+TIMEOUT_GRACE_SECONDS = 0.25
+CANCEL_GRACE_SECONDS = 3
+DID_NOT_STOP = "No result, because the turn was stopped. The call had begun, so its effect is unknown."
+
+
+@dataclass(frozen=True)
+class StartedCall:
+    open_call: OpenCall
+    checked: CheckedCall
+    record: CallStarted
+    approved_by: Principal | None
+    is_saved: bool = False
+
+
+@dataclass(frozen=True)
+class RunTools(SlowStep):
+    """One commit starts all the calls, and only then does any of them run."""
+
+    calls: Sequence[StartedCall]
+
+    def begin(self, tx: Transaction, run: RunRow) -> None:
+        for call in self.calls:
+            if not call.is_saved:
+                run.record(tx, call.record)
+
+    def perform(self, turn: Turn) -> Write | None:
+        for call in self.calls:
+            # The process may have been frozen since the commit, and its run given to another.
+            if not turn.services.member.is_alive():
+                break
+            tool, call_id = call.checked.tool, call.record.call
+            assert tool is not None
+            timeout = tool.timeout or turn.resolved.limits.tool_seconds
+            running = RunningCall(turn.run.id, call_id, tool.name, timeout)
+            execute = partial(_execute, turn, call, _context(turn, call, running.stop))
+            try:
+                turn.services.tool_threads.start(running, execute, turn.tools_wakeup.notify)
+            except NoThread:
+                break  # `decide_call` finds this start of its own, and tries again
+            turn.running[call_id] = running
+        return AwaitTools().perform(turn)
+
+
+@dataclass(frozen=True)
+class AwaitTools(SlowStep):
+    """Wait until one of the running calls ends, times out, or is abandoned after a cancel."""
+
+    def perform(self, turn: Turn) -> Write | None:
+        while turn.running:
+            now, next_look = time.monotonic(), float("inf")
+            for call in turn.running.values():
+                stop_at, abandon_at = _deadlines(turn, call)
+                if call.output is None and now >= stop_at and not call.stop.is_set():
+                    call.has_timed_out = turn.aborted_at is None
+                    call.stop.set()
+                if call.output is not None or now >= abandon_at:
+                    return _outcome(turn, turn.running.pop(call.call_id))
+                next_look = min(next_look, abandon_at if call.stop.is_set() else stop_at)
+            turn.tools_wakeup.wait(next_look - now)
+        return None
+
+
+def _deadlines(turn: Turn, call: RunningCall) -> tuple[float, float]:
+    """When the call is asked to stop, and when it is abandoned."""
+    if turn.aborted_at and not call.has_timed_out:
+        return turn.aborted_at, turn.aborted_at + CANCEL_GRACE_SECONDS
+    timeout_at = call.began_at + (call.timeout or float("inf"))
+    return timeout_at, timeout_at + TIMEOUT_GRACE_SECONDS
+
+
+def _outcome(turn: Turn, call: RunningCall) -> Write | None:
+    output = None if turn.services.tool_threads.abandon(call) else call.output
+    if call.has_timed_out:
+        # Even a prompt return proves nothing: the tool may have given up half-way.
+        return SaveTimeout(CallTimedOut(call.call_id, call.timeout or 0, turn.services.member.id), output)
+    if output is None:
+        return SaveResult(call.call_id, ToolOutput(DID_NOT_STOP, is_error=True))
+    return SaveResult(call.call_id, output)
+
+
+def abandon_running(turn: Turn) -> None:
+    """For a turn that has lost its claim, and so can save no result."""
+    while turn.running:
+        _, call = turn.running.popitem()
+        call.stop.set()
+        turn.services.tool_threads.abandon(call)
+
+
+@dataclass(frozen=True)
+class SaveResult(Write):
+    call_id: str
+    output: ToolOutput
+    skipped: Sequence[str] = ()  # the later calls that a rejection also settles
+    child_id: str = ""  # the subagent whose reply this is
+
+    def save(self, tx: Transaction, run: RunRow) -> None:
+        files = attachments.store(tx, run.id, self.output.files)
+        run.record(tx, CallResult(self.call_id, self.output.text, self.output.is_error, files))
+        for call_id in self.skipped:
+            text = "Not run, because an earlier call in this step was rejected."
+            run.record(tx, CallResult(call_id, text, error=True))
+        if self.child_id:
+            runs.get(tx, self.child_id).awaited = False
+
+
+@dataclass(frozen=True)
+class SaveTimeout(Write):
+    """The call stays open, and `decide_call` treats it as it does one that a crash cut off."""
+
+    timed_out: CallTimedOut
+    late: ToolOutput | None  # if the tool returned when it was asked to stop
+
+    def save(self, tx: Transaction, run: RunRow) -> None:
+        run.record(tx, self.timed_out)
+        if self.late:
+            run.record(tx, LateResult(self.timed_out.call, self.late.text, self.late.is_error))
+
+
+def _context(turn: Turn, call: StartedCall, stop: Stop) -> ToolContext:
+    run, origin = turn.run, turn.transcript.origin
+    channel = ChannelName(turn.channel)
+    channel.source = turn.services.config.sources.get(channel)
+    channel.destination = replies.destination(run.reply_to[0]) if run.reply_to else None
+    identity = f"{run.id}\0{call.open_call.reply_seq}\0{call.record.call}"
+    return ToolContext(
+        run_id=run.id,
+        address=run.address,
+        channel=channel,
+        principal=origin.principal,
+        approved_by=call.approved_by,
+        task_id=origin.task_id,
+        idempotency_key=hashlib.sha256(identity.encode()).hexdigest()[:32],
+        _stop=stop,
+    )
+
+
+def _execute(turn: Turn, started: StartedCall, context: ToolContext) -> ToolOutput:
+    """Runs on the tool's thread."""
+    config, checked, call = turn.services.config, started.checked, started.open_call.call
+    assert checked.tool is not None
+    about = about_call(call) | {"ToolArgs": call.arguments}
+    turn.emit("tool_execution_start", about)
+    execution = ToolExecution(checked.tool, call.id, checked.display_args, checked.needs_approval, context)
+    with ExitStack() as observers:
+        for observe in config.tool_observers:
+            observers.enter_context(observe(execution))
+        output = run_tool(checked.tool, context, checked.arguments, config.app_context)
+        output = execution.output = capped(output, turn.resolved.limits.result_bytes)
+    if started.record.call in turn.running or not context.cancelled:  # or else it was abandoned
+        turn.emit(
+            "tool_result", about | {"Result": output.text, "IsError": output.is_error, "Metadata": None}
+        )
+    return output

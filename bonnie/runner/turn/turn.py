@@ -1,0 +1,137 @@
+"""`Turn`: what an executor's thread keeps in memory while it holds a run's claim."""
+
+import time
+from dataclasses import dataclass
+
+from bonnie.journal import Journal, Member
+from bonnie.runner.config import RunnerConfig, TurnConfig
+from bonnie.runner.events.bus import EventBus
+from bonnie.runner.state.transcript import Transcript
+from bonnie.runner.turn.output import CheckedOutput
+from bonnie.runner.turn.state import CheckedCall, TurnState
+from bonnie.runner.turn.tool_threads import RunningCall, ToolThreads
+from bonnie.store import inbox, outages, runs
+from bonnie.store.inbox import InputRow
+from bonnie.store.runs import RunRow
+from bonnie.store.transaction import Transaction
+from bonnie.threads import Stop, Wakeup
+from bonnie.values import Json, Principal, Usage
+
+
+@dataclass(frozen=True)
+class Services:
+    """What all of an executor's turns share."""
+
+    journal: Journal
+    member: Member
+    bus: EventBus
+    config: RunnerConfig
+    tool_threads: ToolThreads
+
+
+class Turn:
+    """Nothing here is needed after a crash: it is all read from the journal or worked out again."""
+
+    def __init__(self, services: Services, transcript: Transcript) -> None:
+        self.services, self.transcript = services, transcript
+        self.run = RunRow(id=transcript.run_id, channel="")  # as the last transaction left it
+        self.claim = 0
+        self.commits = 0  # under this claim
+        # The results of the steps that save nothing.
+        self.config: TurnConfig | None = None
+        self.checked_calls: dict[str, CheckedCall] = {}
+        self.checked_outputs: dict[str, CheckedOutput] = {}
+        self.running: dict[str, RunningCall] = {}
+        # Set from other threads.
+        self.model_stop = Stop()
+        self.tools_wakeup = Wakeup()
+        self.aborted_at: float | None = None
+        self.give_up_at = float("inf")  # on a journal that is unavailable
+        self.out_of_time = False
+        self.began_at = time.monotonic()
+        self.spent_before = 0.0  # under the turn's earlier claims
+
+    def spent_seconds(self) -> float:
+        """The time that counts against the turn's limit. Waiting without a thread does not."""
+        return self.spent_before + time.monotonic() - self.began_at
+
+    def abort(self) -> None:
+        """Stop the model call and the tools, for a cancel, a reset or a lost claim."""
+        self.aborted_at = self.aborted_at or time.monotonic()
+        self.model_stop.set()
+        self.tools_wakeup.notify()
+
+    def time_out(self) -> None:
+        self.out_of_time = True
+        self.abort()
+
+    def interrupt(self) -> None:
+        """Drop the model call, let running tools finish, and then leave the run to another executor."""
+        self.model_stop.set()
+
+    @property
+    def resolved(self) -> TurnConfig:
+        assert self.config is not None
+        return self.config
+
+    @property
+    def channel(self) -> str:
+        return self.transcript.origin.channel or self.run.channel
+
+    def emit(self, event_type: str, data: Json) -> None:
+        """Send a live event, which is not saved."""
+        self.services.bus.emit(self.run.id, self.run.turn_id, self.run.seq, event_type, data)
+
+    def read_state(self, tx: Transaction, run: RunRow) -> TurnState:
+        transcript, services = self.transcript, self.services
+        transcript.catch_up(tx, run.seq)
+        state = TurnState(
+            now=tx.now,
+            claim=run.claim,
+            job=run.job,
+            config=self.config,
+            origin=transcript.origin,
+            cancelling=run.cancelling,
+            out_of_time=self.out_of_time,
+            stopping=self.model_stop.is_set() or run.hold_requested or not services.member.is_alive(),
+            tools_running=bool(self.running),
+        )
+        if self.config is None:
+            return state
+        state.children = {child.id: child for child in runs.children(tx, run)}
+        if transcript.open_calls:
+            last = transcript.history[-1]
+            state.open_calls = list(transcript.open_calls.values())
+            state.preamble = last.text if last.role == "assistant" else ""
+            state.checked = self.checked_calls
+            state.refused_tools = services.tool_threads.refused_tools()
+            if any(call.timed_out for call in state.open_calls):
+                state.live_members = services.journal.live_members(tx)
+            return state
+        state.limit_reached = self._limit_reached(run)
+        state.steers = self._steers(tx, run)
+        state.unfetched, state.repairs = transcript.unprepared, transcript.repairs
+        if reply := transcript.final_reply:
+            state.final_reply, state.checked_output = reply, self.checked_outputs.get(reply.text)
+        else:
+            state.outage = outages.find(tx, self.config.model.name)
+        return state
+
+    def _steers(self, tx: Transaction, run: RunRow) -> list[InputRow]:
+        """Where tools or limits depend on the caller, another caller's steer waits for its own turn."""
+        steers, caller = inbox.steers(tx, run), self.transcript.origin.principal.name
+        if self.services.config.differs_by_caller:
+            return [row for row in steers if Principal.from_json(row.body.get("principal")).name == caller]
+        return steers
+
+    def _limit_reached(self, run: RunRow) -> str:
+        limits = self.resolved.limits
+        if self.transcript.steps >= limits.steps:
+            return f"The turn reached its limit of {limits.steps} steps."
+        for what, cap, usage in (
+            ("turn", limits.turn_tokens, run.usage),
+            ("run", limits.run_tokens, run.total_usage),
+        ):
+            if cap is not None and Usage(*usage or ()).total_tokens >= cap:
+                return f"The {what} reached its limit of {cap} tokens."
+        return ""

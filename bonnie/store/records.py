@@ -1,0 +1,278 @@
+"""A run's append-only records, with a dataclass for each type.
+
+A record is saved as JSON, without the fields that have their default. Type and field names are part of
+the journal's format: add a field with a default, and never rename one.
+"""
+
+from collections.abc import Sequence
+from dataclasses import MISSING, dataclass, fields
+from datetime import UTC, datetime
+from typing import Any, ClassVar, NamedTuple, Self
+
+from bonnie.store.transaction import ReadTransaction, Transaction, dumps, loads
+from bonnie.values import Json, Principal, Suspend, ToolCall
+
+_CLASSES: dict[str, type["Body"]] = {}
+
+
+@dataclass(frozen=True)
+class Body:
+    """What a record says. `TYPE` is its name in the journal."""
+
+    TYPE: ClassVar[str] = ""
+
+    def __init_subclass__(cls) -> None:
+        _CLASSES[cls.TYPE] = cls
+
+    def to_json(self) -> Json:
+        return {
+            field.name: value
+            for field in fields(self)
+            if (value := getattr(self, field.name)) != field.default or field.default is MISSING
+            if not (field.default == () and value == [])
+        }
+
+    @classmethod
+    def from_json(cls, saved: Json) -> Self:
+        return cls(**{name: value for name, value in saved.items() if name in cls.__dataclass_fields__})
+
+
+@dataclass(frozen=True)
+class StateChanged(Body):
+    TYPE = "state"
+    state: str
+    error: str = ""
+    reason: str = ""  # for a reset
+
+
+@dataclass(frozen=True)
+class TurnBegan(Body):
+    """A turn that an `answer` or a `recovery` causes inherits the other fields from the turn before."""
+
+    TYPE = "turn"
+    cause: str = "message"
+    principal: Json | None = None
+    channel: str = ""  # if it is not the run's own
+    task_id: str = ""
+    output_schema: Json | None = None
+    requesters: Sequence[str] = ()  # for a subagent, the people whose words led to its task
+
+
+@dataclass(frozen=True)
+class UserMessage(Body):
+    TYPE = "message"
+    text: str = ""
+    context: Sequence[str] = ()
+    speaker: str = ""
+    files: Sequence[Json] = ()
+    fetch: Json | None = None  # what `channel` is yet to download for it
+    channel: str = ""
+    by: str = ""  # the sender of a steer
+    repair: int = 0  # 1 if Bonnie wrote it, to ask for a reply that fits the output schema
+
+
+@dataclass(frozen=True)
+class MessagePrepared(Body):
+    """What was fetched for the message at the position `message`."""
+
+    TYPE = "prepared"
+    message: int
+    context: Sequence[str] = ()
+    files: Sequence[Json] = ()
+    notes: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class ModelReply(Body):
+    TYPE = "reply"
+    text: str = ""
+    calls: Sequence[Sequence[str]] = ()  # the ID, name and arguments of each
+    reasoning: str = ""
+    opaque: Json | None = None
+    usage: Sequence[int] = ()
+    model: str = ""
+    ms: int = 0
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return [ToolCall(*call) for call in self.calls]
+
+
+@dataclass(frozen=True)
+class CallStarted(Body):
+    """Committed before the tool runs. Without a result after it, the call's effect is unknown."""
+
+    TYPE = "started"
+    call: str
+    on_crash: str = "ask"
+    guard: Json | None = None  # the approver rule of that time, as fields of a `Question`
+    approved_by: str = ""
+    child: str = ""  # the run that a delegation started
+    claim: int = 0  # lets an executor tell its own start from one that a crash left
+
+
+@dataclass(frozen=True)
+class CallResult(Body):
+    TYPE = "result"
+    call: str
+    text: str = ""
+    error: bool = False
+    files: Sequence[Json] = ()
+
+
+@dataclass(frozen=True)
+class CallTimedOut(Body):
+    """The call's thread was abandoned. It may live for as long as the process `member` does."""
+
+    TYPE = "timeout"
+    call: str
+    seconds: float
+    member: str
+
+
+@dataclass(frozen=True)
+class LateResult(Body):
+    """An abandoned thread has ended. People can read this; the model is not sent it."""
+
+    TYPE = "late"
+    call: str
+    text: str = ""
+    error: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Question(Body):
+    """What a parked run asks. `kind` is `question`, `approval` or `uncertain`."""
+
+    TYPE = "suspend"
+    kind: str
+    prompt: str
+    id: str = ""  # differs for each question of a run, so that a stale answer cannot settle the next
+    call: str = ""  # empty in format 7, where it was always the first call without a result
+    turn_id: str = ""
+    asked_at: float = 0
+    options: Sequence[str] = ()
+    tool: str = ""
+    arguments: Json | None = None  # as they will run, with secrets masked
+    approvers: Sequence[str] | None = None  # None admits anyone, and an empty list nobody
+    barred: Sequence[str] = ()  # requesters, who may not approve their own request
+    expires_at: float | None = None
+    notify: Json | None = None  # a destination where it is asked as well
+    child: str = ""  # the child run that really asks
+
+    def to_suspend(self) -> Suspend:
+        return Suspend(
+            kind=self.kind,
+            prompt=self.prompt,
+            turn_id=self.turn_id,
+            options=self.options,
+            tool_call_id=self.id,
+            tool=self.tool,
+            arguments=self.arguments,
+            approvers=self.approvers or (),
+            expires_at=datetime.fromtimestamp(self.expires_at, UTC) if self.expires_at else None,
+        )
+
+
+@dataclass(frozen=True)
+class Verdict(Body):
+    """How the last question was settled.
+
+    `verdict` is answered, approved, rejected, expired, withdrawn, happened, again, stop or unclear.
+    """
+
+    TYPE = "resume"
+    verdict: str
+    text: str = ""
+    by: Json | None = None
+
+    @property
+    def principal(self) -> Principal:
+        return Principal.from_json(self.by)
+
+
+@dataclass(frozen=True)
+class TurnDeferred(Body):
+    """The turn began to wait for its provider, and fails at `until` if that is still down."""
+
+    TYPE = "deferred"
+    cause: str
+    until: float
+
+
+@dataclass(frozen=True)
+class TurnAnswered(Body):
+    """The reply at the position `reply` is the turn's answer."""
+
+    TYPE = "response"
+    reply: int
+
+
+@dataclass(frozen=True)
+class CancelRequested(Body):
+    TYPE = "cancel"
+
+
+@dataclass(frozen=True)
+class HistoryCleared(Body):
+    TYPE = "clear"
+
+
+@dataclass(frozen=True)
+class HistoryCompacted(Body):
+    """The summary stands for every message up to the position `through`."""
+
+    TYPE = "compaction"
+    summary: str
+    through: int
+    usage: Sequence[int] = ()
+
+
+class Record(NamedTuple):
+    seq: int
+    type: str
+    turn_id: str
+    time: float
+    data: Json
+
+    @property
+    def body(self) -> Body | None:
+        """`data` as its type's dataclass."""
+        return cls.from_json(self.data) if (cls := _CLASSES.get(self.type)) else None
+
+
+def append(tx: Transaction, run_id: str, seq: int, turn_id: str, body: Body) -> None:
+    """Use `RunRow.record`, which keeps the run's `seq`."""
+    tx.execute(
+        "INSERT INTO records (run_id, seq, type, turn_id, time, data) VALUES (?,?,?,?,?,?)",
+        (run_id, seq, body.TYPE, turn_id, tx.now, dumps(body.to_json())),
+    )
+
+
+def read_records(db: ReadTransaction, run_id: str, after: int = 0, until: int = 2**62) -> list[Record]:
+    return _select(db, "run_id = ? AND seq > ? AND seq <= ?", (run_id, after, until))
+
+
+def turn_marks(db: ReadTransaction, run_id: str, since: float) -> list[Record]:
+    """The records that begin the run's turns and end its questions, from a time on."""
+    return _select(db, "run_id = ? AND type IN ('turn', 'resume', 'cancel') AND time >= ?", (run_id, since))
+
+
+def last_seq(db: ReadTransaction, run_id: str, record_type: str) -> int:
+    """The position of the run's newest record of this type, or 0."""
+    row = db.one(
+        "SELECT seq FROM records WHERE run_id = ? AND type = ? ORDER BY seq DESC LIMIT 1",
+        (run_id, record_type),
+    )
+    return int(row[0]) if row else 0
+
+
+def erase(tx: Transaction, run_id: str) -> None:
+    tx.execute("DELETE FROM records WHERE run_id = ?", (run_id,))
+
+
+def _select(db: ReadTransaction, where: str, parameters: Sequence[Any]) -> list[Record]:
+    rows = db.all(
+        f"SELECT seq, type, turn_id, time, data FROM records WHERE {where} ORDER BY seq", parameters
+    )
+    return [Record(seq, kind, turn_id, time, loads(data)) for seq, kind, turn_id, time, data in rows]
