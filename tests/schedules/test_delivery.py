@@ -9,6 +9,7 @@ from support import until
 
 import bonnie
 from bonnie import ConfigError, Destination, Schedule
+from bonnie.runner.state import typed_answers
 from bonnie.testing import call, platforms
 
 PROMPT = "A private prompt."
@@ -59,7 +60,9 @@ def test_the_report_arrives_and_a_reply_continues_its_run(start, fake):
     assert not any("private" in api.get(path).text for path in ("/runs", "/schedules/digest"))
 
 
-def test_a_question_and_an_approval_are_answered_where_the_report_goes(start, fake):
+def test_a_question_and_an_approval_are_answered_where_the_report_goes(start, fake, monkeypatch):
+    monkeypatch.setattr(typed_answers, "TYPING_SECONDS", 0)  # the test answers faster than anyone can read
+
     @bonnie.tool(approval=True)
     def publish() -> str:
         return "Published"
