@@ -97,6 +97,7 @@ def test_faulty_runner_is_caught(fault, text, finding):
 def test_stuck_run_is_caught(crash_server):
     server = crash_server(partial(faulty_agent, fault="never_resume"))
     run_id = server.send("think first")
+    server.reached("first")
     server.kill()
     server.release("first")
     server.get("/bonnie/v1/health")
@@ -121,7 +122,10 @@ def test_redelivery_that_runs_twice_is_caught():
         ("DELETE FROM inputs", "lost: 'pay 1' was acknowledged 1 times and saved 0"),
         ("UPDATE records SET type = 'x' WHERE type = 'message'", "lost: .* never reached the history"),
         ("UPDATE records SET type = 'x' WHERE type = 'response'", "lost: 'pay 1' has no answer"),
-        ("UPDATE records SET type = 'response' WHERE type = 'state'", "repeated: .* answered again"),
+        (
+            "UPDATE records SET type = 'response', data = '{\"reply\":5}' WHERE type = 'state'",
+            "repeated: .* answered again",
+        ),
         ("UPDATE records SET type = 'x' WHERE type = 'result'", "invalid history: .* has no result"),
         ("UPDATE records SET type = 'x' WHERE type = 'started'", "unrecorded: pay"),
         ("DELETE FROM records WHERE seq = 3", "unsound: .* gap"),
@@ -147,7 +151,7 @@ def test_damaged_journal_is_caught(crash_server, damage, finding):
 
 def test_scenarios_own_assertion_names_the_kill_point():
     def scenario(server):
-        server.settle()
+        server.wait(server.send("say hi"))
         assert server.lives == 1
 
     with pytest.raises(BrokenPromise, match="With a kill before commit 1"):

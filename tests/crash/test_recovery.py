@@ -256,7 +256,7 @@ def test_a_run_that_only_waited_for_a_thread_is_not_blamed(crash_server):
     server = crash_server(partial(agent, turns=1))
     server.send("patient a")
     server.reached("a")
-    queued = server.send("pay 1")
+    queued = server.send("pay 1", address="other")
     server.kill()
     server.until(lambda: len(server.executions) == 2)
     assert server.read(lambda db: runs.get(db, queued).attempts) == 0

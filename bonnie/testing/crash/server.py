@@ -158,8 +158,8 @@ class Server:
     def read(self, look: Callable[[ReadTransaction], Value]) -> Value:
         """Call `look` with a read-only snapshot of the journal."""
         self._started()
-        with self._process.changed:  # the first commit shows that the tables exist
-            self._process.changed.wait_for(lambda: self._process.commits or self._process.error, self.seconds)
+        if not self._process.commits:
+            self._process.is_steady(self.seconds)  # until the server has made the tables
         self._started()
         with checks.snapshot(self.journal) as db:
             return look(db)
@@ -224,8 +224,6 @@ class Server:
 
     def _settle_uncertain(self) -> None:
         """Look at what really happened, and say so."""
-        if not self._process.deaths:
-            return
 
         def cut_off(db: ReadTransaction) -> list[tuple[RunRow, str]]:
             asking = filter(self._is_mine_to_settle, checks.waiting(db))
