@@ -16,7 +16,7 @@ from bonnie.testing import call, last_said
 needs_bubblewrap = pytest.mark.skipif(
     shutil.which("bwrap") is None, reason="needs bubblewrap: apt-get install bubblewrap"
 )
-MCP_SERVER = [sys.executable, str(Path(__file__).parent / "hands" / "ledger_server.py")]
+MCP_SERVER = [sys.executable, str(Path(__file__).parent / "tools" / "ledger_server.py")]
 
 
 def order(name, /, **arguments):

@@ -128,6 +128,7 @@ class CallTimedOut(Body):
     call: str
     seconds: float
     member: str
+    cause: str = ""  # if instead a remote tool's answer was lost, as behind a gateway that timed out
 
 
 @dataclass(frozen=True)

@@ -73,7 +73,7 @@ def from_function(function: Callable[..., Any]) -> Tool:
     _require_callable(function)
     options: Json = {}
     for layer in signature.layers(function):  # a partial of a guarded tool is guarded too
-        options = getattr(layer, _OPTIONS, {}) | options
+        options = getattr(layer, "__dict__", {}).get(_OPTIONS, {}) | options
     name = options.get("name") or _name(function)
     if name == "<lambda>":
         raise ConfigError('A lambda has no name. Give it one of ASCII letters: tool(..., name="look_up").')
@@ -87,7 +87,8 @@ def from_function(function: Callable[..., Any]) -> Tool:
             checked = takes.model.model_validate_json(json.dumps(arguments))
         except pydantic.ValidationError as error:
             raise ToolError(f"Bad arguments for {name}: {explain(error)}") from None
-        return {str(field.alias): getattr(checked, key) for key, field in takes.model.model_fields.items()}
+        values = {str(field.alias): getattr(checked, key) for key, field in takes.model.model_fields.items()}
+        return {key: each for key, each in values.items() if each is not takes.made_by_callee.get(key, ...)}
 
     def run(context: ToolContext, arguments: Json) -> Any:
         named = arguments | dict.fromkeys(takes.context_names, context)

@@ -5,6 +5,7 @@ import logging
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Set, ValuesView
 from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
 from enum import Enum
 from typing import Any
 
@@ -57,7 +58,8 @@ def _run(tool: Tool, context: ToolContext, arguments: Json) -> ToolOutput:
         with ending_forks():
             value = tool.run(context, arguments)
             has_returned = True
-            return _Renderer(context._stop).output(value)
+            is_lost = isinstance(value, ToolOutput) and value.is_lost
+            return replace(_Renderer(context._stop).output(value), is_lost=is_lost)
     except ToolError as error:
         return ToolOutput(str(error), is_error=True)
     except TurnStopped:
@@ -181,4 +183,4 @@ def capped(output: ToolOutput, limit: int) -> ToolOutput:
         note = f"\n[Output cut: it had {len(data)} bytes and the limit is {limit}. The middle is left out.]\n"
         keep = max(limit - len(note), 2) // 2
         text = data[:keep].decode(errors="ignore") + note + data[-keep:].decode(errors="ignore")
-    return ToolOutput(text, output.is_error, output.files)
+    return replace(output, text=text)

@@ -8,6 +8,7 @@ import typing
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from inspect import Parameter
 from typing import Annotated, Any
 
 import pydantic
@@ -28,6 +29,7 @@ class Signature:
     schema: Json
     context_names: list[str]
     positional_names: list[str]
+    made_by_callee: dict[str, Any]  # placeholders for the defaults that a class's factories make
 
 
 def layers(function: Any) -> Iterator[Any]:
@@ -66,13 +68,30 @@ def read(name: str, function: Callable[..., Any], docstring: str) -> Signature:
             fields[parameter.name] = _field(parameter, hint, descriptions.get(parameter.name))
     try:
         model, schema = _model(name, fields)
-    except pydantic.PydanticUserError:
+    except Exception:  # pydantic has many kinds of error for a type that it cannot use
         raise _unusable_type(name, fields) from None
-    positional = [key for key, each in parameters.items() if each.kind is each.POSITIONAL_ONLY]
-    return Signature(model, schema, context_names, positional)
+    last_kind = Parameter.POSITIONAL_OR_KEYWORD if _refuses_keywords(function) else Parameter.POSITIONAL_ONLY
+    positional = [key for key, each in parameters.items() if each.kind <= last_kind]
+    placeholders = {
+        key: each.default for key, each in parameters.items() if repr(each.default) == "<factory>"
+    }
+    return Signature(model, schema, context_names, positional, placeholders)
 
 
-def _type_of(name: str, function: Any, parameter: inspect.Parameter) -> Any:
+def _refuses_keywords(function: Any) -> bool:
+    """A decorator shows the parameters of what it wraps, but may take them only by position."""
+    for layer in layers(function):
+        if inspect.isfunction(layer) and hasattr(layer, "__wrapped__"):
+            own = inspect.signature(layer, follow_wrapped=False).parameters
+            takes_any = any(each.kind is each.VAR_KEYWORD for each in own.values())
+            if hasattr(layer, "dispatch") or not (
+                takes_any or inspect.signature(layer).parameters.keys() <= own.keys()
+            ):
+                return True
+    return False
+
+
+def _type_of(name: str, function: Any, parameter: Parameter) -> Any:
     """One at a time, since the return type and a bound parameter's need not exist at run time."""
     if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
         raise ConfigError(
@@ -82,16 +101,22 @@ def _type_of(name: str, function: Any, parameter: inspect.Parameter) -> Any:
     if parameter.annotation is parameter.empty:
         if parameter.name in ("self", "cls"):
             raise ConfigError(f"The tool {name} is a method of a class. Take it from an instance.")
+        likely = "ToolContext" if parameter.name == "ctx" else "str"
+        if isinstance(parameter.default, int | float):
+            likely = type(parameter.default).__name__
         raise ConfigError(
             f"The tool {name} has no type for its parameter {parameter.name}."
-            f" Add one, as in `{parameter.name}: str`."
+            f" Add one, as in `{parameter.name}: {likely}`."
         )
     *_, written = layers(function)
     module = sys.modules.get(getattr(written, "__module__", ""))
     names = {"ToolContext": ToolContext} | getattr(written, "__globals__", vars(module) if module else {})
     holder = types.SimpleNamespace(__annotations__={"it": parameter.annotation})
     try:
-        return _portable(typing.get_type_hints(holder, names, include_extras=True)["it"], {})
+        hint = typing.get_type_hints(holder, names, include_extras=True)["it"]
+        if not hasattr(hint, "__module__"):
+            raise ConfigError(f"The parameter {parameter.name} of the tool {name} has {hint!r} for a type.")
+        return _portable(hint, {})
     except (NameError, TypeError, AttributeError, SyntaxError) as error:
         raise ConfigError(
             f"The type of the parameter {parameter.name} of the tool {name} cannot be read: {error}."
@@ -137,7 +162,7 @@ def _descriptions(docstring: str) -> dict[str, str]:
     return {each.arg_name: " ".join(each.description.split()) for each in parameters if each.description}
 
 
-def _field(parameter: inspect.Parameter, hint: Any, description: str | None) -> Any:
+def _field(parameter: Parameter, hint: Any, description: str | None) -> Any:
     default = ... if parameter.default is parameter.empty else parameter.default
     if isinstance(default, FieldInfo):
         hint, default = Annotated[hint, default], ...
@@ -182,6 +207,9 @@ def _unusable_type(name: str, fields: dict[str, Any]) -> ConfigError:
                 cause = error.message.splitlines()[0]
                 return ConfigError(f"The parameter {key} of the tool {name} is not usable: {cause}")
             break
+        except Exception as error:
+            cause = str(error).strip().rpartition("\n")[2].strip()
+            return ConfigError(f"The type of the parameter {key} of the tool {name} is not usable: {cause}")
     return ConfigError(
         f"The tool {name} has a parameter, {key}, whose type JSON cannot carry. Use str, int, float, bool,"
         " lists, dicts, dataclasses or pydantic models, or bind it with functools.partial."

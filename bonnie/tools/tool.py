@@ -94,6 +94,7 @@ class ToolOutput:
     text: str
     is_error: bool = False
     files: Sequence[File] = ()
+    is_lost: bool = False  # no answer came from a remote tool, so `on_crash` decides what follows
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

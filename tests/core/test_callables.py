@@ -8,6 +8,7 @@ import json
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, NotRequired, TypedDict
+from unittest.mock import Mock
 
 import pydantic
 import pytest
@@ -51,7 +52,15 @@ async def slowly(item: str):
     return price("acme", item)
 
 
+def spelt_in_rust(code: Annotated[str, pydantic.Field(pattern="(?<=a)b")]): ...
+
+
+def not_a_type(count: 3): ...
+
+
 CALLABLES = {
+    "dispatching": (functools.singledispatch(functools.wraps(slowly)(lambda item: f"acme {item}")), "slowly"),
+    "wrapped by position": (functools.wraps(slowly)(lambda *given: price("acme", *given)), "slowly"),
     "partial": (partial(price, "acme"), "price"),
     "keyword": (tool(partial(price, shop="acme"), name="cost"), "cost"),
     "named": (tool("cost")(partial(price, "acme")), "cost"),
@@ -89,12 +98,32 @@ def test_wrapping_a_guarded_tool_keeps_its_approval():
         (PriceList.__call__, "from an instance"),
         (tool(partial(slowly)), "slowly is async"),
         (max, "cannot be read"),
+        (Mock(), "plain named parameters"),
+        (spelt_in_rust, "parameter code .* look-around"),
+        (not_a_type, "parameter count of the tool not_a_type"),
+        (tool(lambda ctx: None, name="untyped"), "ctx: ToolContext"),
         (partial(price, wrong=1), "cannot be read"),
     ],
 )
 def test_start_up_says_what_is_wrong(function, cause):
     with pytest.raises(ConfigError, match=cause):
         from_function(function)
+
+
+def test_a_class_makes_its_own_defaults():
+    class Basket(pydantic.BaseModel):
+        items: list[str] = pydantic.Field(default_factory=list)
+
+    made = from_function(Basket)
+    assert made.run(ToolContext(), made.parse({})) == Basket(items=[])
+
+
+def test_a_method_keeps_its_approval():
+    class Bank:
+        @tool(approval=True)
+        def pay(self): ...
+
+    assert from_function(Bank().pay).approval
 
 
 class Line(TypedDict):

@@ -2,10 +2,12 @@
 
 import pytest
 import requests
-from hands_support import mcp_over_http
+from hands_support import MCP_SERVER, mcp_over_http
+from support import until
 from werkzeug import Request, Response
 
 from bonnie import MCP
+from bonnie.testing import call
 
 pytest.importorskip("mcp", reason="needs the extra: pip install 'bonnie[mcp]'")
 
@@ -42,7 +44,7 @@ class Gateway:
 def test_only_a_refusal_is_reported_as_one(make_desk, listen, tmp_path):
     with mcp_over_http(tmp_path) as url:
         gateway = Gateway(url, sessions=True)
-        desk = make_desk(tools=[server := MCP(listen(gateway), timeout={"pay": 40}, parallel={"add": True})])
+        desk = make_desk(tools=[server := MCP(listen(gateway), timeout={"add": 40}, parallel={"add": True})])
         for answer, cause in [
             (Response(status=504), "HTTP 504"),
             (Response("<html>", content_type="text/html"), "text/html"),
@@ -57,3 +59,34 @@ def test_only_a_refusal_is_reported_as_one(make_desk, listen, tmp_path):
         assert desk("pay", cents=3) == "paid 3"
         assert [each.name for each in server.tools() if each.parallel] == ["add"]
     assert (tmp_path / "ledger").read_text().split() == ["listening", "1", "1", "1", "3"]
+
+
+@pytest.mark.slow
+def test_a_lost_answer_goes_through_on_crash(make_desk, listen, tmp_path):
+    with mcp_over_http(tmp_path) as url:
+        gateway = Gateway(url)
+        server = MCP(listen(gateway), timeout={"pay": 40, "hang": 0.3}, on_crash={"add": "retry"})
+        desk = make_desk(tools=[server])
+        gateway.fault = True, Response(status=504)
+        assert desk("add", a=1) == "11" and gateway.fault is None
+
+        gateway.fault = True, Response(status=504)
+        asked = desk.send("pay", cents=1)["suspend"]
+        assert asked["kind"] == "uncertain" and "HTTP 504" in asked["prompt"]
+        assert "it took effect" in desk.api.answer(desk.run_id, text="it happened")["response"]
+
+        asked = desk.send("hang", until="go")["suspend"]
+        assert asked["kind"] == "uncertain" and "no answer within 0.3 seconds" in asked["prompt"]
+        (tmp_path / "go").touch()
+        assert desk.api.answer(desk.run_id, text="run it again")["response"] == "released"
+    assert (tmp_path / "ledger").read_text().split("\n") == ["listening", "1", "hang go", "hang go", ""]
+
+
+@pytest.mark.slow
+def test_parallel_calls_share_a_server(serve, tmp_path):
+    calls = [call("hang", until="go"), call("hang", until="go")]
+    api = serve(calls, "Both.", tools=[MCP([*MCP_SERVER, tmp_path], parallel=True)])
+    run_id, ledger = api.begin("go"), tmp_path / "ledger"
+    until(lambda: ledger.exists() and ledger.read_text().count("hang go") == 2)
+    (tmp_path / "go").touch()
+    assert api.settled(run_id)["response"] == "Both."

@@ -155,7 +155,7 @@ def _ask_uncertain(state: TurnState, call: OpenCall, checked: CheckedCall) -> Pa
 
 def _interruption(call: OpenCall) -> str:
     if call.timed_out:
-        return f"This call timed out after {call.timed_out.seconds:g} seconds."
+        return call.timed_out.cause or f"This call timed out after {call.timed_out.seconds:g} seconds."
     return "The server stopped during this call."
 
 

@@ -102,6 +102,9 @@ def _outcome(turn: Turn, call: RunningCall) -> Write | None:
         return SaveTimeout(CallTimedOut(call.call_id, call.timeout or 0, turn.services.member.id), output)
     if output is None:
         return SaveResult(call.call_id, ToolOutput(DID_NOT_STOP, is_error=True))
+    if output.is_lost:
+        seconds = round(time.monotonic() - call.began_at, 1)
+        return SaveTimeout(CallTimedOut(call.call_id, seconds, turn.services.member.id, output.text), output)
     return SaveResult(call.call_id, output)
 
 

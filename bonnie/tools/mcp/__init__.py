@@ -49,7 +49,7 @@ class MCP:
         only: Sequence[str] | None = None,
         prefix: str = "",
         approval: bool | Approval | Mapping[str, bool | Approval] = False,
-        on_crash: OnCrash | Mapping[str, OnCrash] = "ask",
+        on_crash: OnCrash | Mapping[str, OnCrash] | None = None,
         env: Mapping[str, str] | None = None,
         headers: Mapping[str, str] | None = None,
         timeout: float | Mapping[str, float] | None = None,
@@ -151,19 +151,22 @@ class MCP:
         schema = {"type": "object", "properties": {}} | json.loads(scrub(json.dumps(schema)))
         if (timeout := options.for_tool(self._timeout, name, None)) is not None:
             options.require_positive("MCP", timeout=timeout)
+        on_crash = options.for_tool(self._on_crash, name, None)
         plain = Tool(
             spec=ToolSpec(model_name(self._prefix + name), scrub(description), schema),
             parse=partial(_checked, name, schema),
-            run=partial(self._call, name),
+            run=partial(self._call, name, follows_on_crash=bool(on_crash or timeout)),
             approval=as_approval(options.for_tool(self._approval, name, False)),
-            on_crash=options.for_tool(self._on_crash, name, "ask"),
+            on_crash="ask" if on_crash is None else on_crash,
             # The connection keeps the time itself. The runner's limit must leave room for a start as well.
             timeout=timeout and timeout + START_SECONDS,
             parallel=options.for_tool(self._parallel, name, False),
         )
         return adapted(plain)
 
-    def _call(self, name: str, context: ToolContext, arguments: Json) -> ToolOutput:
+    def _call(
+        self, name: str, context: ToolContext, arguments: Json, *, follows_on_crash: bool
+    ) -> ToolOutput:
         from bonnie.tools.mcp.connection import Lost, SessionExpired
 
         seconds = options.for_tool(self._timeout, name, None) or CALL_SECONDS
@@ -176,6 +179,8 @@ class MCP:
             except SessionExpired:
                 continue  # the server ran nothing, and asks for a new session
             except Lost as lost:
+                if follows_on_crash:
+                    return ToolOutput(f"The MCP server {lost}.", is_error=True, is_lost=True)
                 raise ToolError(f"The MCP server {lost}. {EFFECT_UNKNOWN}") from None
         raise ToolError("The MCP server forgets each session at once, so the call was not run.")
 
