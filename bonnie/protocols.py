@@ -27,6 +27,8 @@ class Prompt:
     tools: Sequence[ToolSpec] = ()
     run_id: str = ""
     is_probe: bool = False  # asks whether an outage is over: one request to each model, and no retries
+    # To be told what an attempt used, and of which model, if it was paid for and is not the reply.
+    on_discarded: Callable[[Usage], object] = lambda usage: None
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import threading
 import traceback
 from functools import lru_cache
 from urllib.parse import quote
@@ -9,6 +10,9 @@ from urllib.parse import quote
 MASK = "[redacted]"
 # A shorter value turns up inside other words, so it is replaced only where it stands alone.
 MIN_SECRET = 8
+# A caller may choose their own key, and must not be able to blank a common word for everyone.
+MIN_PASSING_SECRET = 16
+MAX_PASSING_SECRETS = 1024
 
 # No pattern here crosses a quote or a backslash, so that scrubbed JSON is still JSON.
 _URL_LOGIN = re.compile(
@@ -32,6 +36,8 @@ _LABEL = r"(?i:key|token|secret|password|bearer)(?: is)?[\s\"'\\:=]{1,6}"
 _ESCAPED_BYTES = re.compile("[\udc80-\udcff]+")
 
 _secrets: tuple[str, ...] = ()
+_passing_secrets: tuple[str, ...] = ()  # the most recently used first
+_passing_lock = threading.Lock()
 
 
 def register_secret(value: str) -> str:
@@ -46,10 +52,20 @@ def register_secret(value: str) -> str:
     return value
 
 
+def register_passing_secret(value: str) -> str:
+    """Like `register_secret`, for keys that come and go. Only the most recently used are kept."""
+    global _passing_secrets
+    if len(value) >= MIN_PASSING_SECRET:
+        with _passing_lock:
+            others = [each for each in _passing_secrets if each != value]
+            _passing_secrets = (value, *others[: MAX_PASSING_SECRETS - 1])
+    return value
+
+
 def scrub(text: str) -> str:
     """The text without credentials, and without lone surrogates, which no encoder accepts."""
     text = well_formed(text)
-    for secret in _secrets:
+    for secret in _secrets + _passing_secrets:
         if secret in text:
             is_long = len(secret) >= MIN_SECRET
             text = text.replace(secret, MASK) if is_long else _short(secret).sub(rf"\1{MASK}", text)

@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass
 from itertools import count
 
+from fake_caches import bare, blocks_of, cache_for, is_recent_gpt
 from werkzeug import Response
 
 KEY = "sk-test-0123456789abcdef"
@@ -59,11 +60,6 @@ def pieces(text):
 
 
 def digest(value):
-    def bare(item):
-        if isinstance(item, dict):
-            return {key: bare(each) for key, each in item.items() if key != "cache_control"}
-        return [bare(each) for each in item] if isinstance(item, list) else item
-
     return hashlib.sha256(json.dumps(bare(value), sort_keys=True).encode()).hexdigest()
 
 
@@ -83,45 +79,78 @@ def check_call(call_id, name, arguments):
 
 
 def check_schema(schema):
-    need(schema["type"] == "object" and not {"oneOf", "anyOf", "allOf"} & set(schema), "bad schema root")
+    combiners = {"oneOf", "anyOf", "allOf", "not", "enum"}
+    need(schema["type"] == "object" and not combiners & set(schema), "bad schema root")
     for each in schema["properties"].values():
         need(each.get("type") != "array" or "items" in each, "array schema missing items")
 
 
 class Provider:
-    """Gives `script` in order: a `Say`, text or a `Response`. `bodies` are the accepted requests."""
+    """Gives `script` in order: a `Say`, text or a `Response`. `bodies` are the accepted requests.
+
+    A reply reports 100 input tokens, 60 of them cached, unless `counts_tokens` is set. `rule` is called
+    with each request's body, and may refuse it by returning a `Response`.
+    """
+
+    counts_tokens = False
+    closing_events = 1
+    tokens = (100, 60, 30)  # of the request being answered: all, read from the cache, and written to it
 
     def __init__(self, server, name, *script):
         self.name, self.script = name, list(script)
         self.provider = name.partition("/")[0]
         self.bodies, self.refusals, self.issued = [], [], []
         self.context_bytes = 10**9
+        self.cache, self.rule = cache_for(name), lambda body: None
         root = f"/{next(_numbers)}"
         self.base_url = server.url_for(root).replace("localhost", "127.0.0.1")
-        path = root + ("/openai/v1" if self.provider == "azure" else "") + self.path
-        server.expect_request(path, method="POST").respond_with_handler(self._handle)
+        server.expect_request(root + self.full_path(), method="POST").respond_with_handler(self._handle)
+
+    def full_path(self):
+        is_claude = isinstance(self, Anthropic)
+        if self.provider == "vertex" and is_claude:
+            return f"/publishers/anthropic/models/{self.name.partition('/')[2]}:streamRawPredict"
+        if self.provider == "vertex":
+            return ("/endpoints/openapi" if isinstance(self, Chat) else "/publishers/openai/v1") + self.path
+        if self.provider in ("azure", "bedrock"):
+            return ("/anthropic" if is_claude else "/openai/v1") + self.path
+        return self.path
+
+    def model_field(self):
+        model = self.name.partition("/")[2]
+        if self.provider == "vertex" and isinstance(self, Anthropic):
+            return None
+        return f"google/{model}" if self.provider == "vertex" and model.startswith("gemini") else model
+
+    def admits(self, request):
+        return self.key_of(request.headers) == KEY
 
     def _handle(self, request):
-        if self.key_of(request.headers) != KEY:
+        if not self.admits(request):
             return error(401, f"Incorrect API key provided: {self.key_of(request.headers)}")
         try:
             body = json.loads(request.data.decode())
             json.dumps(body, ensure_ascii=False, allow_nan=False).encode()  # no NaN or lone surrogate
             need(len(request.data) <= self.context_bytes, self.overflow)
-            need(body["stream"] is True and body["model"] == self.name.partition("/")[2], "bad model")
+            need(body["stream"] is True and body.get("model") == self.model_field(), "bad model")
             need(set(body) <= set(self.fields.split()), f"unknown fields in {list(body)}")
             need(body.get("tools") != [], "tools must not be empty")
             self.check(body, request.headers)
         except (Refusal, ValueError, KeyError) as refusal:
             self.refusals.append(str(refusal))
             return error(400, str(refusal), type="invalid_request_error")
+        if response := self.rule(body):
+            self.refusals.append(response.get_data(as_text=True))
+            return response
         self.bodies.append(body)
+        if self.counts_tokens:
+            self.tokens = self.cache.meter(*self.prompt(body))
         step = self.script.pop(0) if self.script else "Done."
         if isinstance(step, Response):
             return step
         say = Say(step) if isinstance(step, str) else step
         events = list(self.events(say, body))
-        return stream(events[:-1] if say.ending == "cut" else events)
+        return stream(events[: -self.closing_events] if say.ending == "cut" else events)
 
     def key_of(self, headers):
         if self.provider == "azure":
@@ -135,22 +164,35 @@ class Provider:
 
 class Anthropic(Provider):
     path = "/v1/messages"
-    fields = "model stream max_tokens system messages tools cache_control thinking"
+    fields = "model stream max_tokens system messages tools cache_control thinking anthropic_version"
     overflow = "prompt is too long: 210000 tokens > 200000 maximum"
 
     def key_of(self, headers):
-        return headers.get("x-api-key")
+        return (
+            headers.get("x-api-key") if self.provider in ("anthropic", "azure") else super().key_of(headers)
+        )
+
+    def prompt(self, body):
+        blocks = blocks_of(*body.get("tools", ()), {"content": body.get("system")}, *body["messages"])
+        return ([*blocks[:-1], (blocks[-1][0], blocks[-1][1] or "cache_control" in body)],)
 
     def signature(self, body, blocks_before, thinking):
         return digest([self.name, body.get("system"), body.get("tools"), blocks_before, thinking])
 
     def check(self, body, headers):
         need(headers.get("anthropic-version") in ("2026-10-21", "2023-06-01"), "anthropic-version")
+        need(("anthropic_version" in body) == (self.provider == "vertex"), "anthropic_version")
+        need(self.provider == "anthropic" or "cache_control" not in body, "cache_control: not permitted")
         need(body["max_tokens"] > 0, "max_tokens")
         need(json.dumps(body).count('"cache_control"') <= 4, "too many cache_control blocks")
         need(body["messages"][0]["role"] == "user", "the first message must be the user's")
-        for tool in body.get("tools", ()):
+        for index, tool in enumerate(body.get("tools", ())):
             check_schema(tool["input_schema"])
+            for key in tool["input_schema"]["properties"]:
+                complaint = (
+                    f"tools.{index}.custom.input_schema.properties: Property keys should match pattern"
+                )
+                need(re.fullmatch(r"[a-zA-Z0-9_.-]{1,64}", key), complaint)
         before, open_calls, used = [], [], set()
         for message in body["messages"]:
             need(message["content"], "empty content")
@@ -185,7 +227,9 @@ class Anthropic(Provider):
             need(block["type"] in ("redacted_thinking", "server_tool_use"), "unknown block")
 
     def events(self, say, body):
-        usage = {"input_tokens": 10, "cache_read_input_tokens": 60, "cache_creation_input_tokens": 30}
+        total, read, written = self.tokens
+        usage = {"cache_read_input_tokens": read, "cache_creation_input_tokens": written}
+        usage["input_tokens"] = total - read - written
         yield {"type": "message_start", "message": {"usage": usage | {"output_tokens": 1}}}
         yield {"type": "ping"}
         blocks = []
@@ -217,8 +261,15 @@ class Responses(Provider):
     fields = "model stream instructions input store include tools max_output_tokens reasoning"
     overflow = "context_length_exceeded"
 
+    def prompt(self, body):
+        instructions = body.get("instructions", "")
+        if "gpt-6.2" in self.name:  # it reads them after the input, where nothing is cached
+            return blocks_of(*body.get("tools", ()), *body["input"]), instructions
+        return (blocks_of(*body.get("tools", ()), {"content": instructions}, *body["input"]),)
+
     def check(self, body, headers):
-        need(body["store"] is False and body["include"] == ["reasoning.encrypted_content"], "stateful")
+        need(body["store"] is False, "stateful")
+        need(body.get("include") in (None, ["reasoning.encrypted_content"]), "unknown include")
         for tool in body.get("tools", ()):
             need(tool["strict"] is False, "optional arguments would become required")
             check_schema(tool["parameters"])
@@ -244,6 +295,10 @@ class Responses(Provider):
     def check_parts(self, parts, role):
         for part in parts:
             need(part["type"].startswith("output_" if role == "assistant" else "input_"), "wrong part type")
+            if "prompt_cache_breakpoint" in part:
+                is_allowed = is_recent_gpt(self.name) and role != "assistant"
+                need(is_allowed, "prompt_cache_breakpoint is not supported on this model")
+                need(part["prompt_cache_breakpoint"] == {"mode": "explicit"}, "bad mode")
             if part["type"] in ("input_image", "input_file"):
                 check_data_url(part["image_url"] if part["type"] == "input_image" else part["file_data"])
 
@@ -265,7 +320,9 @@ class Responses(Provider):
             call = {"call_id": call_id, "name": name, "arguments": arguments}
             items.append({"type": "function_call", "id": f"fc_{number}_{at}", **call})
         yield from ({"type": "response.output_item.done", "item": item} for item in items)
-        usage = {"input_tokens": 100, "input_tokens_details": {"cached_tokens": 60}, "output_tokens": 7}
+        total, read, written = self.tokens
+        details = {"cached_tokens": read, "cache_write_tokens": written}
+        usage = {"input_tokens": total, "input_tokens_details": details, "output_tokens": 7}
         reason = {"limit": "max_output_tokens", "filter": "content_filter"}.get(say.ending)
         response = {"usage": usage, "incomplete_details": reason and {"reason": reason}}
         yield {"type": "response.incomplete" if reason else "response.completed", "response": response}
@@ -277,32 +334,61 @@ class Chat(Provider):
     path = "/chat/completions"
     fields = "model stream stream_options messages tools max_tokens max_completion_tokens cache_control"
     overflow = "This model's maximum context length is 8192 tokens."
+    closing_events = 3
+
+    def prompt(self, body):
+        blocks = blocks_of(*body.get("tools", ()), *body["messages"])
+        return ([*blocks[:-1], (blocks[-1][0], blocks[-1][1] or "cache_control" in body)],)
+
+    def signature(self, body, messages_before):
+        """Claude's covers all that came before it."""
+        if "anthropic/" not in self.name:
+            return digest([self.name, next(_numbers)])
+        return digest(
+            [self.name, [block for block, _ in blocks_of(*body.get("tools", ()), *messages_before)]]
+        )
 
     def check(self, body, headers):
+        marks = json.dumps(body).count('"cache_control"')
+        need(marks <= (4 if self.provider == "openrouter" else 0), "cache_control is not permitted")
         for tool in body.get("tools", ()):
             check_schema(tool["function"]["parameters"])
-            need(self.provider != "gemini" or "additionalProperties" not in str(tool), "unknown keyword")
+            need("gemini" not in self.name or "additionalProperties" not in str(tool), "unknown keyword")
         open_calls, last_role = [], None
-        for message in body["messages"]:
+        for index, message in enumerate(body["messages"]):
             role, content = message["role"], message["content"]
             need(content or message.get("tool_calls"), "empty message")
             if role == "tool":
                 need(open_calls and open_calls.pop(0) == message["tool_call_id"], "orphan tool message")
-                need(isinstance(content, str), "tool messages are text only")
+                is_text = isinstance(content, str) or (marks and all("text" in part for part in content))
+                need(is_text, "tool messages are text only")
+                last_role = role
                 continue
             need(not open_calls, "tool_calls must be followed by tool messages")
             if self.provider in ("llamacpp", "vllm"):
                 need((last_role, role) != ("user", "user"), "Conversation roles must alternate")
+            if "mistral" in self.name:
+                need((last_role, role) != ("tool", "user"), "Unexpected role 'user' after role 'tool'")
+                for call in message.get("tool_calls", ()):
+                    need(re.fullmatch("[A-Za-z0-9]{9}", call["id"]), "Tool call id must have a length of 9")
             last_role = role
+            if "anthropic/" in self.name and "reasoning_details" in message:
+                signature = self.signature(body, body["messages"][:index])
+                need(
+                    message["reasoning_details"][0]["signature"] == signature,
+                    "bound to a different conversation",
+                )
             if role == "assistant":
                 open_calls = self.check_assistant(message, body)
             for part in content if isinstance(content, list) else ():
+                need("gemini" not in self.name or part["type"] != "file", "Invalid content part type: file")
                 if part["type"] != "text":
                     check_data_url(part["file"]["file_data"] if "file" in part else part["image_url"]["url"])
         need(not open_calls, "tool_calls must be followed by tool messages")
 
     def check_assistant(self, message, body):
-        own = {"deepseek": "reasoning_content", "openrouter": "reasoning_details"}.get(self.provider)
+        fields = {"deepseek": "reasoning_content", "openrouter": "reasoning_details", "ollama": "reasoning"}
+        own = fields.get(self.provider)
         need(set(message) <= {"role", "content", "tool_calls", own}, "unknown message field")
         need(message.get("tool_calls") != [], "empty tool_calls")
         if self.provider == "deepseek" and "tools" in body:
@@ -312,15 +398,15 @@ class Chat(Provider):
         calls = message.get("tool_calls", [])
         for call in calls:
             check_call(call["id"], call["function"]["name"], json.loads(call["function"]["arguments"]))
-            need(self.provider == "gemini" or "extra_content" not in call, "unknown call field")
-        if self.provider == "gemini" and calls:
+            need("gemini" in self.name or "extra_content" not in call, "unknown call field")
+        if "gemini" in self.name and calls:
             signature = calls[0]["extra_content"]["google"]["thought_signature"]
             need(signature in [*self.issued, "skip_thought_signature_validator"], "Corrupted signature")
         return [call["id"] for call in calls]
 
     def events(self, say, body):
         deltas = [{"role": "assistant", "content": None}]
-        sealed = digest([self.name, next(_numbers)])
+        sealed = self.signature(body, body["messages"])
         if say.thinking:
             self.issued.append(say.thinking if self.provider == "deepseek" else sealed)
             field = "reasoning_content" if self.provider == "deepseek" else "reasoning"
@@ -330,7 +416,7 @@ class Chat(Provider):
             deltas += [{"reasoning_details": [{"type": "reasoning.text", "index": 0} | f]} for f in fragments]
         deltas += [{"content": each} for each in pieces(say.text)]
         for index, (call_id, name, arguments) in enumerate(say.named_calls()):
-            if self.provider == "gemini":
+            if "gemini" in self.name:
                 signed = {"extra_content": {"google": {"thought_signature": sealed}}}
                 call = {"id": call_id, "function": {"name": name, "arguments": arguments}}
                 fragments = [call | (signed if say.thinking and not index else {})]
@@ -341,10 +427,21 @@ class Chat(Provider):
         yield from ({"choices": [{"delta": delta}]} for delta in deltas)
         reason = {"limit": "length", "filter": "content_filter"}.get(say.ending, "stop")
         yield {"choices": [{"delta": {}, "finish_reason": reason}]}
-        usage = {"prompt_tokens": 100, "completion_tokens": 7, "prompt_tokens_details": {"cached_tokens": 60}}
+        total, read, written = self.tokens
+        details = {
+            "cached_tokens": read,
+            "cache_write_tokens": written if self.provider == "openrouter" else 0,
+        }
+        usage = {"prompt_tokens": total, "completion_tokens": 7, "prompt_tokens_details": details}
         yield {"choices": [], "usage": usage}
         yield "[DONE]"
 
 
 def fake_for(name):
-    return {"anthropic": Anthropic, "openai": Responses, "azure": Responses}.get(name.partition("/")[0], Chat)
+    provider, _, model = name.partition("/")
+    is_cloud = provider in ("azure", "bedrock", "vertex")
+    if provider == "anthropic" or (is_cloud and "claude" in model):
+        return Anthropic
+    return (
+        Responses if provider in ("openai", "azure") or (is_cloud and re.search(r"gpt-\d", model)) else Chat
+    )

@@ -9,13 +9,16 @@ from bonnie.protocols import ChatModel
 __all__ = ["Model", "resolve_model"]
 
 
-def resolve_model(given: Any) -> ChatModel:
+def resolve_model(given: Any, *, is_for_one_caller: bool = False) -> ChatModel:
     """The model that an agent's `model=` stands for. Raises `ConfigError`; opens no connection."""
     if isinstance(given, str):
         given = [name.strip() for name in given.split(",") if name.strip()]
     if given is None or given in ([], ()):
         raise ConfigError('No model is set. Set BONNIE_MODEL, or give model="provider/name" or "demo".')
-    models = [_resolve_one(each) for each in (given if isinstance(given, list | tuple) else [given])]
+    models = [
+        _resolve_one(each, is_for_one_caller)
+        for each in (given if isinstance(given, list | tuple) else [given])
+    ]
     if len(models) == 1:
         return models[0]
     from bonnie.models.fallbacks import Fallbacks
@@ -23,7 +26,7 @@ def resolve_model(given: Any) -> ChatModel:
     return Fallbacks(models)
 
 
-def _resolve_one(given: Any) -> ChatModel:
+def _resolve_one(given: Any, is_for_one_caller: bool) -> ChatModel:
     if isinstance(given, ChatModel):
         return given
     if not isinstance(given, str | Model):
@@ -33,7 +36,7 @@ def _resolve_one(given: Any) -> ChatModel:
         from bonnie.models.demo import DemoModel
 
         return DemoModel()
-    endpoint = settle(model)
+    endpoint = settle(model, is_for_one_caller=is_for_one_caller)
     from bonnie.models.remote import RemoteModel
 
     return RemoteModel(endpoint)

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-import certifi
 import urllib3
 from urllib3.connection import HTTPConnection, HTTPSConnection
 
+from bonnie import tls
 from bonnie.errors import ConfigError
 from bonnie.models.blocking import call_stoppably
 from bonnie.redaction import register_secret
@@ -22,8 +22,6 @@ from bonnie.threads import Stop
 CONNECT_SECONDS = 10
 MAX_IDLE_SECONDS = 50  # gateways drop a quiet connection without telling either end
 MAX_IDLE_CONNECTIONS = 64
-
-_CA_VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE")
 
 
 @dataclass(eq=False)
@@ -88,7 +86,7 @@ class Connections:
     def __init__(self, url: str) -> None:
         self._proxy = _proxy_for(url)
         is_encrypted = url.startswith("https:") or self._proxy.startswith("https:")
-        self._authorities = _authorities() if is_encrypted else None
+        self._authorities = tls.named_authorities() if is_encrypted else None
 
     def post(
         self, url: str, body: bytes, headers: dict[str, str], exchange: Exchange
@@ -112,24 +110,19 @@ class Connections:
 
 
 @cache
-def _pools(proxy: str, authorities: str | None) -> urllib3.PoolManager:
+def _pools(proxy: str, authorities: tuple[str, ...] | None) -> urllib3.PoolManager:
     """Shared by all models, so that one which is made for a single turn still finds open connections."""
     options: dict[str, Any] = {"maxsize": MAX_IDLE_CONNECTIONS, "num_pools": 64}
-    if authorities:
-        options["ca_cert_dir" if os.path.isdir(authorities) else "ca_certs"] = authorities
+    if authorities is not None:
+        options["ssl_context"] = tls.ssl_context(authorities)
+        if proxy.startswith("https:"):
+            options["proxy_ssl_context"] = options["ssl_context"]
     pools = _proxy_manager(proxy, options) if proxy else urllib3.PoolManager(**options)
     pools.pool_classes_by_scheme = {"http": _Pool, "https": _TlsPool}
     return pools
 
 
 os.register_at_fork(after_in_child=_pools.cache_clear)  # the open connections are the parent's
-
-
-def _authorities() -> str:
-    variable = next(filter(os.environ.get, _CA_VARIABLES), "")
-    if not os.path.exists(path := os.environ.get(variable) or certifi.where()):
-        raise ConfigError(f"{variable} names {path}, which does not exist. Correct it or unset it.")
-    return path
 
 
 def _proxy_for(url: str) -> str:

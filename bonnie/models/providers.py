@@ -2,18 +2,20 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, NamedTuple
 from urllib.parse import urlsplit
 
 from bonnie import settings
 from bonnie.errors import ConfigError
-from bonnie.redaction import register_secret
+from bonnie.models import clouds
+from bonnie.redaction import register_passing_secret, register_secret
 
 Api = Literal["messages", "responses", "chat"]
 IMAGE_TYPES = frozenset({"image/png", "image/jpeg", "image/gif", "image/webp"})
 PDF = "application/pdf"
+SELF_HOSTED = ("ollama", "llamacpp", "vllm", "compatible")
 CONTEXT_VARIABLE = "BONNIE_CONTEXT_TOKENS"
 
 
@@ -29,6 +31,11 @@ class Provider(NamedTuple):
 
 _ALL_MEDIA = IMAGE_TYPES | {PDF}
 _GEMINI = "https://generativelanguage.googleapis.com/v1beta/openai"
+_VERTEX_PATHS = {
+    "messages": "/publishers/anthropic",
+    "responses": "/publishers/openai/v1",
+    "chat": "/endpoints/openapi",
+}
 
 
 def _provider(prefix: str, api: Api, base_url: str, **traits: Any) -> Provider:
@@ -39,6 +46,17 @@ PROVIDERS = {
     "anthropic": _provider("ANTHROPIC", "messages", "https://api.anthropic.com", media=_ALL_MEDIA),
     "openai": _provider("OPENAI", "responses", "https://api.openai.com/v1", media=_ALL_MEDIA),
     "azure": Provider("responses", "", "AZURE_OPENAI_ENDPOINT", "AZURE_OPENAI_API_KEY", media=_ALL_MEDIA),
+    "bedrock": Provider(
+        "chat", "https://bedrock-mantle.REGION.api.aws", "BEDROCK_BASE_URL", "AWS_BEARER_TOKEN_BEDROCK", False
+    ),
+    "vertex": Provider(
+        "chat",
+        "https://aiplatform.googleapis.com",
+        "VERTEX_BASE_URL",
+        "VERTEX_ACCESS_TOKEN",
+        False,
+        _ALL_MEDIA,
+    ),
     "gemini": _provider("GEMINI", "chat", _GEMINI, media=_ALL_MEDIA),
     "openrouter": _provider("OPENROUTER", "chat", "https://openrouter.ai/api/v1", media=_ALL_MEDIA),
     "groq": _provider("GROQ", "chat", "https://api.groq.com/openai/v1"),
@@ -55,6 +73,7 @@ PROVIDERS = {
 class Model:
     """A model as `"provider/name"`, with settings. What is left out comes from the environment.
 
+    `api_key` may be a function, which is called for each request.
     `options` are added to each request's body as they are, and `headers` to its headers.
     `timeout` is the longest silence, in seconds, that a reply may have.
     """
@@ -62,7 +81,7 @@ class Model:
     name: str
     _: KW_ONLY
     base_url: str | None = field(default=None, repr=False)
-    api_key: str | None = field(default=None, repr=False)
+    api_key: str | Callable[[], str] | None = field(default=None, repr=False)
     max_tokens: int | None = None
     context_tokens: int | None = None
     retries: int = 2
@@ -77,6 +96,7 @@ class Endpoint:
 
     model: Model
     provider: str
+    traits: Provider
     model_id: str
     base_url: str
     api_key: str = field(repr=False)
@@ -86,12 +106,9 @@ class Endpoint:
     def name(self) -> str:
         return f"{self.provider}/{self.model_id}"
 
-    @property
-    def traits(self) -> Provider:
-        return PROVIDERS[self.provider]
 
-
-def settle(model: Model) -> Endpoint:
+def settle(model: Model, *, is_for_one_caller: bool = False) -> Endpoint:
+    """Raises `ConfigError`. The secrets of a model that is for one caller are not remembered for ever."""
     prefix, _, model_id = (part.strip() for part in str(model.name).partition("/"))
     if (provider := PROVIDERS.get(prefix := prefix.lower())) is None or not model_id:
         raise ConfigError(
@@ -99,21 +116,54 @@ def settle(model: Model) -> Endpoint:
             f" providers: {', '.join(PROVIDERS)}."
         )
     _check_settings(model)
-    api_key = settings.secret(model.api_key, provider.key_variable)
-    if prefix == "compatible" and model.base_url and not model.api_key:
-        # OpenAI's key goes only to the address that is set beside it.
-        is_paired = model.base_url.rstrip("/") == settings.setting(None, provider.url_variable).rstrip("/")
-        api_key = api_key if is_paired else ""
-    if provider.needs_key and not api_key:
+    register = register_passing_secret if is_for_one_caller else register_secret
+    for name, value in model.headers.items():
+        if re.search("key|token|auth|secret", name, re.IGNORECASE):
+            register(value.removeprefix("Bearer "))
+    if prefix in clouds.LIBRARIES:
+        provider = _on_a_cloud(provider, model_id.lower())
+    api_key = "" if callable(model.api_key) else _api_key(model, prefix, provider, is_for_one_caller)
+    base_url = _base_url(model, prefix, provider)
+    register(api_key)
+    return Endpoint(model, prefix, provider, model_id, base_url, api_key, _context_tokens(model, provider))
+
+
+def _on_a_cloud(provider: Provider, model_id: str) -> Provider:
+    """A cloud serves each maker's models in that maker's own format."""
+    if "claude" in model_id:
+        return provider._replace(api="messages", media=_ALL_MEDIA)
+    if re.match(r"(openai\.)?gpt-\d", model_id):
+        return provider._replace(api="responses", media=_ALL_MEDIA)
+    return provider
+
+
+def _api_key(model: Model, prefix: str, provider: Provider, is_for_one_caller: bool) -> str:
+    assert not callable(model.api_key)
+    given = (model.api_key or "").strip()
+    api_key = given or settings.secret(None, provider.key_variable)
+    is_elsewhere = model.base_url and model.base_url.rstrip("/") != settings.setting(
+        None, provider.url_variable, provider.base_url
+    ).rstrip("/")
+    if is_elsewhere and not given:
+        if prefix == "compatible":  # OpenAI's key goes only to the address that is set beside it
+            api_key = ""
+        elif is_for_one_caller and (api_key or prefix in clouds.LIBRARIES):
+            raise ConfigError(
+                f"The model {model.name} has a base_url= of its own, and would send your credentials there."
+                " Give it an api_key= too."
+            )
+    if provider.needs_key and not api_key and prefix not in clouds.LIBRARIES:
         raise ConfigError(f"The model {model.name} has no key. Set {provider.key_variable}.")
     if not re.fullmatch(r"[!-~]*", api_key):
         raise ConfigError(f"The key for {model.name} has a space or a stray character in it. Copy it again.")
-    base_url = _base_url(model, prefix, provider)
-    return Endpoint(model, prefix, model_id, base_url, api_key, _context_tokens(model, provider))
+    return api_key
 
 
 def _base_url(model: Model, prefix: str, provider: Provider) -> str:
-    url = settings.setting(model.base_url, provider.url_variable, provider.base_url).rstrip("/")
+    url = settings.setting(model.base_url, provider.url_variable).rstrip("/")
+    if not url:
+        in_region = {"bedrock": clouds.bedrock_url, "vertex": clouds.vertex_url}.get(prefix)
+        url = in_region() if in_region else provider.base_url
     remedy = f"Set {provider.url_variable}, or give Model(..., base_url=)"
     if not url:
         raise ConfigError(f"The model {model.name} has no address. {remedy}.")
@@ -128,8 +178,11 @@ def _base_url(model: Model, prefix: str, provider: Provider) -> str:
             f"The address of {model.name} is not usable. {remedy}, as http(s)://host/path with no password."
         )
     path = parts.path.rstrip("/")
-    if prefix == "azure":
-        path = path.removesuffix("/v1").removesuffix("/openai") + "/openai/v1"
+    if prefix in ("azure", "bedrock"):
+        path = path.removesuffix("/v1").removesuffix("/openai").removesuffix("/anthropic")
+        path += "/anthropic" if provider.api == "messages" else "/openai/v1"
+    elif prefix == "vertex":
+        path += _VERTEX_PATHS[provider.api]
     elif prefix == "anthropic":
         path = path.removesuffix("/v1")
     elif prefix == "ollama":
@@ -166,5 +219,7 @@ def _check_settings(model: Model) -> None:
     for name, value in model.headers.items():
         if not isinstance(value, str) or not re.fullmatch(r"[\w-]+:[ -~]*", f"{name}:{value}", re.ASCII):
             raise ConfigError(f"The header {name!r} of {model.name} is not usable. Give one line of ASCII.")
-        if re.search("key|token|auth|secret", name, re.IGNORECASE):
-            register_secret(value.removeprefix("Bearer "))
+    if not (model.api_key is None or isinstance(model.api_key, str) or callable(model.api_key)):
+        raise ConfigError(
+            f"The api_key= of {model.name} is not usable. Give text, or a function that returns it."
+        )

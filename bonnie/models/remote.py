@@ -1,25 +1,38 @@
-"""A model behind a provider's API: one call, with its retries."""
+"""A model behind a provider's API. A call has four layers, from the inside out:
 
-import random
+`_once` sends one request. `_retrying` repeats it after a passing fault. `_reducing` leaves out what the
+error points to. `_diagnosing` looks for the cause of a refusal that is still unexplained.
+"""
+
+import logging
 from dataclasses import replace
+from functools import partial
 from urllib.parse import urlsplit
 
-from bonnie.errors import ContextOverflow, ModelError, ModelUnavailable
+from bonnie.errors import ContextOverflow, ModelError, ModelUnavailable, TurnStopped
+from bonnie.models import credentials, trials
 from bonnie.models.errors import ProviderError
 from bonnie.models.formats import reduce
 from bonnie.models.formats.anthropic import Messages
 from bonnie.models.formats.base import Adapter
 from bonnie.models.formats.chat_completions import Chat
+from bonnie.models.formats.parser import ReplyParser
 from bonnie.models.formats.responses import Responses
-from bonnie.models.providers import Endpoint
+from bonnie.models.providers import SELF_HOSTED, Endpoint
 from bonnie.models.transport import Transport
 from bonnie.protocols import Progress, Prompt, Reply
-from bonnie.threads import Stop
+from bonnie.redaction import MASK, MIN_SECRET
+from bonnie.threads import Stop, backoff, jittered
+from bonnie.values import Message
+
+log = logging.getLogger("bonnie")
 
 FIRST_WAIT_SECONDS = 0.5
 MAX_BACKOFF_SECONDS = 8
 MAX_WAIT_SECONDS = 30  # a longer wait is left to the runner, which holds no thread for it
 MAX_PAUSES = 8
+MIN_SILENT_OVERFLOW_CHARS = 4000
+AFTER_EMPTY_REPLY = "[context] Your reply was empty. Answer now, if only in a few words."
 
 _ADAPTERS: dict[str, type[Adapter]] = {"messages": Messages, "responses": Responses, "chat": Chat}
 
@@ -28,35 +41,84 @@ class RemoteModel:
     def __init__(self, endpoint: Endpoint) -> None:
         self.name, self.context_tokens = endpoint.name, endpoint.context_tokens
         self._endpoint = endpoint
-        self._adapter = adapter = _ADAPTERS[endpoint.traits.api](endpoint)
+        self._adapter = _ADAPTERS[endpoint.traits.api](endpoint)
+        self._credentials = credentials.for_endpoint(endpoint)
         base = urlsplit(endpoint.base_url)
-        url = base._replace(path=base.path + adapter.path).geturl()
-        self._transport = Transport(url, endpoint.model.timeout)
-        self._headers = {**adapter.headers(), **endpoint.model.headers}
+        url = base._replace(path=base.path + self._adapter.path).geturl()
+        self._transport = Transport(url, self._headers, endpoint.model.timeout)
 
     def complete(self, prompt: Prompt, progress: Progress, stop: Stop) -> Reply:
         reduce.drop_oldest_media(self._adapter, prompt.messages)
         try:
+            return self._diagnosing(prompt, progress, stop)
+        except ProviderError as error:
+            remedy = f" Check {self._credentials.origin}." if error.kind == "key" else ""
+            message = f"{self.name}: {str(error).rstrip('.')}.{remedy}"
+            if len(key := self._endpoint.api_key) >= MIN_SECRET:  # a caller's short key is not registered
+                message = message.replace(key, MASK)
+            if error.kind == "transient":
+                raise ModelUnavailable(message, retry_after=error.wait or 0) from None
+            raise (ContextOverflow if error.kind == "overflow" else ModelError)(message) from None
+
+    def _diagnosing(self, prompt: Prompt, progress: Progress, stop: Stop) -> Reply:
+        try:
             return self._reducing(prompt, progress, stop)
-        except ProviderError as failure:
-            remedy = f" Check {self._endpoint.traits.key_variable}." if failure.kind == "key" else ""
-            message = f"{self.name}: {str(failure).rstrip('.')}.{remedy}"
-            if failure.kind == "transient":
-                raise ModelUnavailable(message, retry_after=failure.wait or 0) from None
-            raise (ContextOverflow if failure.kind == "overflow" else ModelError)(message) from None
+        except ProviderError as first:
+            error = first
+        # LM Studio gives an empty reply to a prompt that is too long.
+        is_silent_overflow = (
+            error.kind == "empty"
+            and self._endpoint.provider in SELF_HOSTED
+            and trials.size(prompt) > MIN_SILENT_OVERFLOW_CHARS
+        )
+        if error.kind not in ("content", "size", "opaque") and not is_silent_overflow:
+            raise error
+        short, accepts = trials.shortened(prompt), partial(self._accepts, stop=stop)
+        if short is not prompt and accepts(short):
+            return self._without_cause(ProviderError(str(error), "overflow"), prompt, progress, stop)
+        if not (names := trials.refused_schemas(short, error, accepts)):
+            raise error
+        log.warning("%s refuses the schema of %s, so it is given in words.", self.name, ", ".join(names))
+        self._adapter.refused_schemas |= set(names)
+        progress("retry", f"{self.name}: {error}")
+        return self._reducing(prompt, progress, stop)
+
+    def _accepts(self, prompt: Prompt, stop: Stop) -> bool:
+        """Whether the provider begins to answer. The reply is not read any further."""
+        body, parser = self._adapter.begin(prompt, lambda kind, text: None)
+
+        def take(events: list[bytes], is_last: bool) -> bool:
+            return parser.take(events, is_last) or bool(parser.text or parser.reasoning)
+
+        try:
+            self._transport.post(body, take, stop)
+            return bool(parser.text or parser.reasoning or parser.reply(self.name))
+        except ProviderError as error:
+            if error.kind == "transient":
+                raise
+            return False
+        finally:
+            self._report_discarded(prompt, parser)
 
     def _reducing(self, prompt: Prompt, progress: Progress, stop: Stop) -> Reply:
-        """If the provider refuses the history, tries it without what may be at fault."""
-        try:
-            return self._retrying(prompt, progress, stop)
-        except ProviderError as first:
-            failure = first
-        for stand_ins in filter(None, reduce.candidates(self._adapter, prompt.messages, failure.kind)):
-            progress("retry", f"{self.name}: {failure}")
+        while True:
+            unsupported = self._adapter.unsupported
+            try:
+                return self._retrying(prompt, progress, stop)
+            except ProviderError as error:
+                if error.kind == "content":
+                    self._adapter.learn(error)
+                if error.kind != "content" or self._adapter.unsupported == unsupported:
+                    return self._without_cause(error, prompt, progress, stop)
+
+    def _without_cause(self, error: ProviderError, prompt: Prompt, progress: Progress, stop: Stop) -> Reply:
+        """Try the history without each thing that may have caused the error, and keep to what works."""
+        for stand_ins in filter(None, reduce.candidates(self._adapter, prompt.messages, error.kind)):
+            progress("retry", f"{self.name}: {error}")
             reduced = replace(prompt, messages=[stand_ins.get(each, each) for each in prompt.messages])
             try:
                 # A history may have both faults: stale reasoning, and a file.
-                attempt = self._reducing if failure.kind == "opaque" else self._retrying
+                attempt = self._reducing if error.kind == "opaque" else self._retrying
                 reply = attempt(reduced, progress, stop)
             except ProviderError as again:
                 if again.kind not in ("content", "size"):
@@ -64,33 +126,48 @@ class RemoteModel:
             else:
                 reduce.keep(self._adapter, stand_ins)
                 return reply
-        raise failure
+        raise error
 
     def _retrying(self, prompt: Prompt, progress: Progress, stop: Stop) -> Reply:
-        retries, max_retries = 0, 0 if prompt.is_probe else self._endpoint.model.retries
+        retries, attempt = 0, prompt
         while True:
             try:
-                return self._once(prompt, progress, stop)
-            except ProviderError as failure:
-                backoff = min(
-                    FIRST_WAIT_SECONDS * 2 ** min(retries, 10), MAX_BACKOFF_SECONDS
-                ) * random.uniform(0.75, 1)
-                wait = backoff if failure.wait is None else failure.wait
-                if failure.kind != "transient" or retries >= max_retries or wait > MAX_WAIT_SECONDS:
+                return self._once(attempt, progress, stop)
+            except ProviderError as error:
+                pause = jittered(backoff(retries, first=FIRST_WAIT_SECONDS, limit=MAX_BACKOFF_SECONDS))
+                wait = pause if error.wait is None else error.wait
+                # A probe that got a poor reply has shown that the outage is over, so it may ask again.
+                may_retry = error.kind in ("malformed", "empty") or (
+                    error.kind == "transient" and not prompt.is_probe
+                )
+                if not may_retry or retries >= self._endpoint.model.retries or wait > MAX_WAIT_SECONDS:
                     raise
-                progress("retry", f"{self.name}: {failure}")
+                if error.kind == "empty":  # the same prompt tends to get the same silence
+                    attempt = replace(prompt, messages=[*prompt.messages, Message("user", AFTER_EMPTY_REPLY)])
+                progress("retry", f"{self.name}: {error}")
             stop.sleep(wait)
             retries += 1
 
     def _once(self, prompt: Prompt, progress: Progress, stop: Stop) -> Reply:
         body, parser = self._adapter.begin(prompt, progress)
-        for _pause in range(MAX_PAUSES):
-            self._transport.post(body, self._headers, parser.take, stop)
-            reply = parser.reply(self.name)
-            if not parser.is_paused:
-                return reply
-            body, _ = self._adapter.begin(
-                replace(prompt, messages=[*prompt.messages, reply.message]), progress
-            )
-            parser.has_ended = False
-        raise ProviderError(f"the reply paused {MAX_PAUSES} times without ending", "final")
+        try:
+            for _pause in range(MAX_PAUSES):
+                self._transport.post(body, parser.take, stop)
+                reply = parser.reply(self.name)
+                if not parser.is_paused:
+                    return reply
+                continued = replace(prompt, messages=[*prompt.messages, reply.message])
+                body, _ = self._adapter.begin(continued, progress)
+                parser.has_ended = False
+            raise ProviderError(f"the reply paused {MAX_PAUSES} times without ending", "final")
+        except (ProviderError, TurnStopped):
+            self._report_discarded(prompt, parser)
+            raise
+
+    def _report_discarded(self, prompt: Prompt, parser: ReplyParser) -> None:
+        if parser.usage.total_tokens:
+            prompt.on_discarded(replace(parser.usage, model=self.name))
+
+    def _headers(self, url: str, body: bytes, stop: Stop) -> dict[str, str]:
+        signed = self._credentials.headers(url, body, stop)
+        return {**self._adapter.headers(), **signed, **self._endpoint.model.headers}

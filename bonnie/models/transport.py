@@ -1,10 +1,10 @@
-"""Streaming POSTs to one URL. A stop wakes any wait."""
+"""Streaming POSTs to one server. A stop wakes any wait."""
 
 import ssl
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import urljoin, urlsplit
 
 from urllib3 import BaseHTTPResponse
 from urllib3.exceptions import HTTPError
@@ -19,6 +19,7 @@ from bonnie.version import VERSION
 
 MAX_REPLY_BYTES = 64 * 1024 * 1024  # of the stream, most of which is not the reply's text
 MAX_ERROR_BYTES = 16 * 1024
+MAX_REDIRECTS = 3
 READ_BYTES = 64 * 1024
 BODY_END_SECONDS = 0.05  # a new connection would cost more than this wait
 
@@ -29,25 +30,42 @@ FREE_STREAMS = 16
 READS_A_SECOND = 300
 MAX_PAUSE_SECONDS = 0.7
 
-Take = Callable[[list[bytes]], bool]
+# Given one read's events, and whether they are the last. True once the reply is whole.
+Take = Callable[[list[bytes], bool], bool]
 
 _HEADERS = {"user-agent": f"bonnie/{VERSION}", "content-type": "application/json"}
 _trickling: set[Exchange] = set()
 
 
 class Transport:
-    def __init__(self, url: str, timeout: float) -> None:
-        self.url, self._timeout = url, timeout
+    """`headers` is given each request's URL and body, since tokens expire and AWS signs both."""
+
+    def __init__(self, url: str, headers: Callable[[str, bytes, Stop], Mapping[str, str]], timeout: float):
+        self._url, self._headers, self._timeout = url, headers, timeout
         self._connections = Connections(url)
 
-    def post(self, body: bytes, headers: Mapping[str, str], take: Take, stop: Stop) -> None:
+    def post(self, body: bytes, take: Take, stop: Stop) -> None:
         """Hand each read's events to `take`, until it says the reply is whole. Raises `ProviderError`."""
-        fields = _HEADERS | {name.lower(): value for name, value in headers.items()}
+        url = self._url
+        for _ in range(MAX_REDIRECTS + 1):
+            if (location := self._post_to(url, body, take, stop)) is None:
+                return
+            url = _redirected(url, location)
+        raise ProviderError(f"the request was redirected more than {MAX_REDIRECTS} times", "final")
+
+    def _post_to(self, url: str, body: bytes, take: Take, stop: Stop) -> str | None:
+        """Returns where the server redirects to, if it does."""
+        headers = _HEADERS | {name.lower(): value for name, value in self._headers(url, body, stop).items()}
+        connections = self._connections if url == self._url else Connections(url)
         while True:
             exchange = Exchange(stop, self._timeout)
             try:
                 with stop.waking(exchange.interrupt):
-                    return _receive(self._connections.post(self.url, body, fields, exchange), exchange, take)
+                    response = connections.post(url, body, headers, exchange)
+                    if location := response.get_redirect_location():
+                        return location
+                    _receive(response, exchange, take)
+                    return None
             except ProviderError:
                 stop.check()
                 raise
@@ -65,7 +83,7 @@ class Transport:
                     exchange.response.release_conn()
 
     def _explain(self, cause: BaseException, exchange: Exchange) -> ProviderError:
-        host = urlsplit(self.url).netloc
+        host = urlsplit(self._url).netloc
         if isinstance(cause, ssl.SSLCertVerificationError):
             said = f"the certificate of {host} is not trusted ({cause.verify_message})"
             return ProviderError(f"{said}. For a private authority, set REQUESTS_CA_BUNDLE", "final")
@@ -74,6 +92,18 @@ class Transport:
         if exchange.response is not None:
             return ProviderError(f"the reply was cut off or garbled ({type(cause).__name__})")
         return ProviderError(f"the connection to {host} failed ({getattr(cause, 'strerror', None) or cause})")
+
+
+def _redirected(url: str, location: str) -> str:
+    """The new URL. The key and the conversation go to no other server than the one that was configured."""
+    with suppress(ValueError):
+        old, new = urlsplit(url), urlsplit(urljoin(url, location))
+        if new.netloc == old.netloc and new.scheme in (old.scheme, "https"):
+            return new.geturl()
+    elsewhere = location.partition("?")[0]
+    raise ProviderError(
+        f"the server redirects to {elsewhere}. If you trust it, make it the base_url", "final"
+    )
 
 
 def _root_cause(error: BaseException) -> BaseException:
@@ -95,7 +125,7 @@ def _receive(response: BaseHTTPResponse, exchange: Exchange, take: Take) -> None
             start += data
         elif response.status != 200:
             break
-        if response.status == 200 and take(events.feed(data)):
+        if response.status == 200 and take(events.feed(data), False):
             _read_end_of_body(response, exchange.sock)
             return
         exchange.stop.check()
@@ -109,9 +139,12 @@ def _receive(response: BaseHTTPResponse, exchange: Exchange, take: Take) -> None
     if response.status != 200 or not is_stream:
         raise errors.from_response(response.status, response.headers, start[:MAX_ERROR_BYTES])
     # Some servers leave out the last blank line. An event that was really cut does not parse.
-    with suppress(ProviderError):
-        if take(events.feed(b"\n\n")):
+    try:
+        if take(events.feed(b"\n\n"), True):
             return
+    except ProviderError as error:
+        if error.kind != "transient":
+            raise
     raise ProviderError("the reply was cut off before its end")
 
 
@@ -134,7 +167,8 @@ def _has_more(response: Any, sock: Any) -> bool:
 
 def _read_end_of_body(response: BaseHTTPResponse, sock: Any) -> None:
     """Only a connection whose response was read to its end goes back to the pool."""
-    if not response.closed:
-        with suppress(HTTPError, OSError):
-            sock.settimeout(BODY_END_SECONDS)
-            response.read(READ_BYTES)
+    with suppress(HTTPError, OSError):
+        for _ in range(3):  # at most a last blank line or `[DONE]`, and the end itself
+            if not response.closed:
+                sock.settimeout(BODY_END_SECONDS)
+                response.read1(READ_BYTES)

@@ -1,4 +1,9 @@
+import datetime
+
 import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from fake_providers import KEY, fake_for
 
 from bonnie import Model
@@ -36,8 +41,24 @@ def name(request):
     return request.param
 
 
+@pytest.fixture
+def certificate(tmp_path):
+    key, now = Ed25519PrivateKey.generate(), datetime.datetime.now(datetime.UTC)
+    name = x509.Name.from_rfc4514_string("CN=test")
+    day = datetime.timedelta(days=1)
+    hosts = x509.SubjectAlternativeName([x509.DNSName("localhost"), x509.DNSName("model.invalid")])
+    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
+    pem = serialization.Encoding.PEM
+    private = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    path = tmp_path / "certificate.pem"
+    path.write_bytes(builder.add_extension(hosts, False).sign(key, None).public_bytes(pem) + private)
+    return path
+
+
 class Ask:
     """`ask(model, *messages)` makes one model call, and keeps what it reported in `progress`."""
+
+    resolve = staticmethod(resolve_model)
 
     def __init__(self):
         self.progress, self.stop = [], Stop()

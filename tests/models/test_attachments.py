@@ -17,7 +17,7 @@ def encoded(file):
     return base64.b64encode(file.data).decode()
 
 
-@pytest.mark.parametrize("name", ["anthropic/a", "openai/b", "compatible/c"])
+@pytest.mark.parametrize("name", ["anthropic/a", "openai/b", "compatible/c", "gemini/d"])
 def test_files_in_a_message_and_in_results(name, provider, make_agent):
     def scan(page: int) -> File:
         """Scan a page."""

@@ -1,12 +1,16 @@
 """Whole conversations through an agent, against fakes that refuse an invalid history."""
 
 import json
+from typing import Annotated, Literal
 
+import jsonschema
 import pytest
-from fake_providers import KEY, Say, error, stream
+from fake_providers import KEY, Say, check_schema, error, stream
+from pydantic import BaseModel, Field, TypeAdapter
 from support import sample
 from werkzeug import Response
 
+from bonnie.models.formats.schemas import portable
 from bonnie.models.providers import PROVIDERS
 from bonnie.protocols import ToolSpec
 from bonnie.values import Message, Usage
@@ -30,7 +34,7 @@ def test_every_provider_holds_a_conversation_with_tools(prefix, provider, serve)
     assert all(text in fake.last for text in ("Do sums.", "It is Friday.", '"5"', '"9"', "Adding."))
     assert api.ok(f"/runs/{run['run_id']}", {"text": "Thanks"})["response"] == "Bye."
     assert "né 🍵" in fake.last
-    assert fake.refusals == []
+    assert len(fake.refusals) == (prefix == "azure")  # a deployment is tried once with cache breakpoints
 
 
 @pytest.mark.parametrize("name", THINKERS)
@@ -187,6 +191,40 @@ def test_options_and_headers_are_passed_on(provider, ask, httpserver):
     ask(fake.model)
     assert fake.bodies[0]["reasoning"] == {"effort": "low"}
     assert httpserver.log[-1][0].headers["x-team"] == "tea"
+
+
+class Get(BaseModel):
+    op: Literal["get"]
+    key: str
+
+
+class Delete(BaseModel):
+    op: Literal["delete"]
+    keys: list[str]
+
+
+def test_a_union_at_the_root_keeps_every_forms_arguments():
+    for union in (Get | Delete, Annotated[Get | Delete, Field(discriminator="op")]):
+        schema = portable(TypeAdapter(union).json_schema())
+        check_schema(schema)
+        assert (set(schema["properties"]), schema["required"]) == ({"op", "key", "keys"}, ["op"])
+        for call in ({"op": "get", "key": "a"}, {"op": "delete", "keys": ["a"]}):
+            jsonschema.validate(call, schema)
+    node = {"properties": {"next": {"$ref": "#/$defs/node"}}, "anyOf": [{"$ref": "#/$defs/node"}]}
+    assert list(portable({"$ref": "#/$defs/node", "$defs": {"node": node}})["properties"]) == ["next"]
+
+
+def test_ollamas_reasoning_goes_back_with_its_call(provider, make_agent):
+    fake = provider("ollama/qwen", ADDS)
+    make_agent(model=fake.model, tools=[add]).at("desk").send("Add")
+    assert '"reasoning": "Two sums."' in fake.last
+
+
+def test_usage_counts_cache_writes_and_geminis_thinking(provider, ask):
+    assert ask(provider("openai/a").model).usage == Usage(100, 7, 60, 30)
+    usage = {"prompt_tokens": 20, "completion_tokens": 444, "total_tokens": 1036}
+    events = [{"choices": [{"delta": {"content": "Hi"}, "finish_reason": "stop"}], "usage": usage}, "[DONE]"]
+    assert ask(provider("gemini/a", stream(events)).model).usage == Usage(20, 1016)
 
 
 def test_a_message_is_encoded_once(name, provider, ask):

@@ -22,6 +22,12 @@ from bonnie.values import Message
         stream([{"type": "error", "error": {"type": "overloaded_error", "message": "Overloaded"}}]),
         stream(["{not json"]),
         stream(["[DONE]"]),
+        Say(),
+        Say("<think>Nothing to say.</think>"),
+        error(
+            400, "Failed to call a function.", code="tool_use_failed", failed_generation="prompt is too long"
+        ),
+        stream([{"type": "error", "error": {"type": "invalid_request_error", "code": "tool_use_failed"}}]),
     ],
 )
 def test_a_passing_fault_is_retried(name, fault, provider, ask):
@@ -43,7 +49,22 @@ def test_a_passing_fault_is_retried(name, fault, provider, ask):
         (error(429, "Tomorrow.", {"Retry-After": "121"}), "Tomorrow"),
         (error(500, "Never.", {"x-should-retry": "false"}), "Never"),
         (Response('[{"error": {"message": "In an array."}}]', 400), "HTTP 400: In an array"),
-        (Response("", 307, {"Location": "/elsewhere"}), "HTTP 307"),
+        (
+            Response("", 307, {"Location": "http://model.invalid/v1?key=1"}),
+            "redirects to http://model.invalid/v1. If you",
+        ),
+        (error(400, "Your credit balance is too low to access the API."), "credit balance"),
+        (error(400, "Bad key.", details=[{"reason": "API_KEY_INVALID"}]), "the key was refused"),
+        (
+            error(
+                400, "Provider returned error", metadata={"raw": '{"error": {"message": "No such effort."}}'}
+            ),
+            "Provider returned error: No such effort",
+        ),
+        *(
+            (stream([{"type": "error", "error": {"code": code, "message": "Blocked."}}]), "Blocked")
+            for code in ("misalignment_policy_violation", "bio_policy", "data_residency_mismatch")
+        ),
         (Response("<html>Sign in</html>", content_type="text/html"), "HTTP 200: <html>Sign in"),
         (stream([{"type": "error", "error": {"type": "invalid_request_error", "message": "Bad."}}]), "Bad"),
         (Say("Paying.", [("pay", '{"cents": 1')], ending="limit"), "output limit"),
@@ -92,6 +113,11 @@ def test_the_wait_is_the_providers_or_else_doubles(provider, ask, monkeypatch):
     [
         ("anthropic/a", error(400, "input length and `max_tokens` exceed context limit")),
         ("llamacpp/a", error(400, "the request exceeds the available context size")),
+        ("groq/a", error(400, "Please reduce the length of the messages or completion.")),
+        ("groq/a", error(413, "Request too large for model on tokens per minute (TPM): Limit 6000")),
+        ("ollama/a", error(400, "prompt too long; exceeded max context length by 8 tokens")),
+        ("compatible/a", error(400, "The model is loaded with context length of only 4096 tokens")),
+        ("bedrock/a", error(400, "Input is too long for requested model.")),
         ("gemini/a", error(400, "The input token count exceeds the maximum number of tokens allowed")),
         ("openrouter/a", stream([{"error": {"code": 400, "message": "Maximum context length is 8"}}])),
         ("openai/a", stream([{"type": "error", "code": "context_length_exceeded", "message": "Long."}])),
@@ -163,3 +189,76 @@ def test_a_probe_makes_one_request_to_each_model(provider, ask):
     with pytest.raises(ModelUnavailable):
         ask([fake.model for fake in fakes], is_probe=True)
     assert [len(fake.bodies) for fake in fakes] == [1, 1]
+
+
+def half_then(*events, **choice):
+    return stream([{"choices": [{"delta": {"content": "Half a"}, **choice}]}, *events])
+
+
+@pytest.mark.parametrize(
+    ("fault", "requests"),
+    [
+        (half_then("[DONE]", finish_reason="content_filter: RECITATION"), 1),
+        (half_then(finish_reason="SAFETY"), 1),
+        (half_then("[DONE]", finish_reason="function_call_filter: MALFORMED_FUNCTION_CALL"), 3),
+        (half_then("[DONE]", finish_reason="tool_calls"), 3),
+        (half_then("[DONE]", finish_reason="network_error"), 3),
+        (half_then({"choices": [], "x_groq": {"error": "over_capacity"}}, "[DONE]"), 3),
+        (Say(), 3),
+    ],
+)
+def test_a_reply_that_is_not_whole_goes_to_the_next_model(fault, requests, provider, ask):
+    first = provider("gemini/a", *[fault] * 3)
+    assert ask([first.model, provider("groq/b", "Whole.").model]).message.text == "Whole."
+    assert len(first.bodies) == requests
+
+
+def test_a_model_that_stays_silent_fails_the_turn_and_is_no_outage(name, provider, ask):
+    fake = provider(name, *[Say(" ")] * 3)
+    with pytest.raises(ModelError, match="empty reply") as raised:
+        ask(fake.model)
+    assert type(raised.value) is ModelError
+    assert fake.last.count(remote.AFTER_EMPTY_REPLY) == 1
+
+
+def test_a_reply_is_whole_at_its_finish_reason(provider, ask):
+    assert ask(provider("compatible/a", half_then(finish_reason="stop")).model).message.text == "Half a"
+    cut_short = ask(provider("compatible/a", half_then(finish_reason="model_length")).model)
+    assert "output limit" in cut_short.message.text
+
+
+def test_a_completed_event_that_says_incomplete_is_believed(provider, ask):
+    response = {"status": "incomplete", "incomplete_details": {"reason": "content_filter"}}
+    with pytest.raises(ModelError, match=r"withheld the reply \(content_filter\)"):
+        ask(provider("openai/a", stream([{"type": "response.completed", "response": response}])).model)
+
+
+def test_a_refusal_gives_its_reason(provider, ask):
+    delta = {"stop_reason": "refusal", "stop_details": {"category": "cyber", "explanation": "Malware."}}
+    events = [{"type": "message_delta", "delta": delta}, {"type": "message_stop"}]
+    with pytest.raises(ModelError, match="refusal: cyber: Malware"):
+        ask(provider("anthropic/a", stream(events)).model)
+
+
+@pytest.mark.parametrize(
+    ("fault", "wait"),
+    [
+        (Response('[{"error": {"message": "Quota.", "details": [{"retryDelay": "14s"}]}}]', 429), 14),
+        (stream([{"error": {"code": "rate_limit_exceeded", "message": "Please try again in 250ms."}}]), 0.25),
+        (error(429, "Please try again in 0m7.5s."), 7.5),
+    ],
+)
+def test_a_wait_in_the_errors_body_is_obeyed(fault, wait, provider, ask):
+    waits = []
+    ask.stop.sleep = waits.append
+    ask(provider("gemini/a", fault).model)
+    assert waits == [wait]
+
+
+def test_a_redirect_on_the_same_server_is_followed_a_few_times(provider, ask):
+    new = provider("openai/a", "Here.")
+    old = provider("openai/a", Response("", 307, {"Location": f"{new.base_url}/responses"}))
+    assert ask(old.model).message.text == "Here."
+    old.script = [Response("", 308, {"Location": "responses"})] * 9
+    with pytest.raises(ModelError, match="redirected more than 3 times"):
+        ask(old.model)

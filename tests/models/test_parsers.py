@@ -4,6 +4,7 @@ import json
 from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
+from unittest import mock
 
 import pytest
 from fake_providers import PNG, Say, fake_for, sse
@@ -55,10 +56,19 @@ def read(name, reads):
         Prompt("", [Message("user", "Hi")]), lambda *each: deltas.append(each)
     )
     has_ended = any(parser.take(events.feed(data)) for data in reads)
+    has_ended = has_ended or parser.take([], is_last=True)
     return parser.reply(name).message if has_ended else None, deltas
 
 
-@given(NAMES, st.text(), CALLS, st.text(), CUTS, st.sampled_from([b"\n", b"\r\n", b"\r"]), st.booleans())
+@given(
+    NAMES,
+    st.text().filter(str.strip),
+    CALLS,
+    st.text(),
+    CUTS,
+    st.sampled_from([b"\n", b"\r\n", b"\r"]),
+    st.booleans(),
+)
 def test_a_reply_survives_any_splitting(name, text, calls, thinking, cuts, newline, has_mark):
     data = sse(events_of(name, Say(text, calls, thinking))).replace(b"\n\n", b"\n: ping\nid: 1\n\n")
     reads = split(b"\xef\xbb\xbf" * has_mark + data.replace(b"\n", newline), cuts)
@@ -72,7 +82,8 @@ def test_a_reply_survives_any_splitting(name, text, calls, thinking, cuts, newli
 
 @given(NAMES, st.integers(0))
 def test_no_part_of_a_stream_is_an_answer(name, cut):
-    data = sse(events_of(name, Say("Pay it.", [("pay", "{}")]))).rstrip()
+    events = events_of(name, Say("Pay it.", [("pay", "{}")]))
+    data = sse(events[: len(events) - fake_for(name).closing_events + 1]).rstrip()
     with suppress(ProviderError):
         assert read(name, [data[: cut % len(data)], b"\n\n"])[0] is None
 
@@ -129,11 +140,47 @@ def fragment(arguments, name=None, **fields):
         ],
         [fragment("[1]", "a", index=0, id="x"), fragment("[", "b", index=0, id="y"), fragment("2]", index=0)],
         [fragment("[", "a", id="x"), fragment("1]", "a", id="x"), fragment("[", "b", id="y"), fragment("2]")],
+        [fragment("[1]", "a", index=0, id=""), fragment("[2]", "b", index=0, id="")],
+        [
+            fragment("[", "a", id="w"),
+            fragment("1]", id="x"),
+            fragment("[", "b", id="y"),
+            fragment("2]", "b", id="z"),
+        ],
+        [fragment("[1]", "a", index=0), fragment("", "a", index=0), fragment("[2]", "b", index=1)],
     ],
-    ids=["interleaved", "index reused", "no index"],
+    ids=["interleaved", "index reused", "no index", "no ID", "changing ID", "name repeated at the end"],
 )
 def test_parallel_calls_are_told_apart(deltas):
     assert [(call.name, call.arguments) for call in chat_reply(*deltas).calls] == [("a", "[1]"), ("b", "[2]")]
+
+
+def test_one_tool_called_twice_without_ids_is_two_calls():
+    whole = [fragment(text, "a", index=0, id="") for text in ("[1]", "[2]")]
+    in_pieces = [whole[0], fragment("", "a", index=0, id=""), fragment("[2]", index=0)]
+    for deltas in (whole, in_pieces):
+        assert [call.arguments for call in chat_reply(*deltas).calls] == ["[1]", "[2]"]
+
+
+@given(NAMES, CUTS, st.sampled_from(["<think>Hm <b>.</think>", "\n[THINK]Hm <b>.[/THINK]\n\n"]))
+def test_reasoning_in_tags_is_not_the_reply(name, cuts, thought):
+    with mock.patch("fake_providers.pieces", lambda text: split(text, cuts)):
+        events = events_of(name, Say(f"{thought}Write <think> first."))
+    message, deltas = read(name, [sse([event]) for event in events])
+    assert (message.reasoning, message.text) == ("Hm <b>.", "Write <think> first.")
+    assert "".join(delta for kind, delta in deltas if kind == "text") == message.text
+
+
+@pytest.mark.parametrize("text", ["<", "<thin", "<table>", " [1] says", "  indented"])
+def test_text_that_only_begins_like_a_tag_is_kept(text):
+    assert chat_reply(*({"content": letter} for letter in text)).text == text
+
+
+def test_content_may_be_a_list_of_parts():
+    thinking = {"type": "thinking", "thinking": [{"type": "text", "text": "Hm."}]}
+    parts = [{"type": "text", "text": "Yes"}, {"type": "reference", "reference_ids": [1]}]
+    message = chat_reply({"content": [thinking]}, {"content": parts}, {"content": "."})
+    assert (message.reasoning, message.text) == ("Hm.", "Yes.")
 
 
 def test_a_refusal_is_text_and_runs_no_call():

@@ -1,18 +1,15 @@
 """Connections: reuse, TLS, proxies, pacing, and a stop at each place where a call can block."""
 
-import datetime
 import select
 import socket
 import ssl
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives import serialization
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from fake_providers import error, sse
 from support import until
 
@@ -51,20 +48,6 @@ class Handler(BaseHTTPRequestHandler):
             while data := (end := select.select(list(other), [], [])[0][0]).recv(65536):
                 other[end].sendall(data)
         self.close_connection = True
-
-
-@pytest.fixture
-def certificate(tmp_path):
-    key, now = Ed25519PrivateKey.generate(), datetime.datetime.now(datetime.UTC)
-    name = x509.Name.from_rfc4514_string("CN=test")
-    day = datetime.timedelta(days=1)
-    hosts = x509.SubjectAlternativeName([x509.DNSName("localhost"), x509.DNSName("model.invalid")])
-    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
-    pem = serialization.Encoding.PEM
-    private = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    path = tmp_path / "certificate.pem"
-    path.write_bytes(builder.add_extension(hosts, False).sign(key, None).public_bytes(pem) + private)
-    return path
 
 
 @pytest.fixture
@@ -223,6 +206,15 @@ def test_an_endless_reply_is_refused(server, ask, monkeypatch):
     monkeypatch.setattr(transport, "MAX_REPLY_BYTES", 1 << 20)
     with pytest.raises(ModelError, match="over 1 MiB"):
         ask(model_at(server(answer).url))
+
+
+def test_a_folder_of_certificates_is_trusted(server, ask, certificate, monkeypatch):
+    url = server(scheme="https").url
+    subprocess.run(["openssl", "rehash", certificate.parent], check=True)
+    for variable in ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE"):
+        monkeypatch.delenv(variable, raising=False)
+    monkeypatch.setenv("SSL_CERT_DIR", str(certificate.parent))
+    assert ask(model_at(url)).message.text == "lalala"
 
 
 def test_a_certificate_is_checked(server, ask, monkeypatch):

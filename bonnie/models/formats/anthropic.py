@@ -7,23 +7,14 @@ that led to it, and its thinking is sent back only while the prompt still begins
 
 import json
 from collections.abc import Sequence
+from urllib.parse import quote
 from zlib import crc32
 
 from bonnie.models import errors
 from bonnie.models.errors import ProviderError
-from bonnie.models.formats import media
-from bonnie.models.formats.base import (
-    Adapter,
-    EncodedMessage,
-    ReplyParser,
-    count,
-    dumps,
-    joined,
-    laid_out,
-    new_call,
-    plain_layout,
-    replayed,
-)
+from bonnie.models.formats import caching, media
+from bonnie.models.formats.base import Adapter, EncodedMessage, dumps, laid_out, plain_layout, replayed
+from bonnie.models.formats.parser import ReplyParser, count, joined, new_call
 from bonnie.models.formats.schemas import portable
 from bonnie.models.providers import PDF
 from bonnie.protocols import Progress, Prompt, ToolSpec
@@ -33,8 +24,7 @@ VERSION = "2026-10-21"
 MAX_TOKENS = 32_000
 
 _CACHE = {"type": "ephemeral"}
-_CACHE_MARK = b',"cache_control":%b}' % dumps(_CACHE)
-_OPENINGS = {False: b']},{"role":"user","content":[', True: b']},{"role":"assistant","content":['}
+_MARKABLE = ("text", "image", "document", "tool_use", "tool_result")
 _DELTA_FIELDS = {
     "text_delta": "text",
     "thinking_delta": "thinking",
@@ -44,69 +34,90 @@ _DELTA_FIELDS = {
 
 
 class Messages(Adapter):
-    """An encoded message is its content blocks; its `extra` is the same with the thinking."""
+    """A message is encoded as its content blocks. `extra` is the same with the thinking."""
 
-    path = "/v1/messages"
+    optional = {"cache_control": "cache_control"}  # noqa: RUF012 - declared in the base
+
+    @property
+    def path(self) -> str:
+        if self.endpoint.provider == "vertex":
+            return f"/models/{quote(self.endpoint.model_id, safe='@')}:streamRawPredict"
+        return "/v1/messages"
 
     def headers(self) -> dict[str, str]:
-        return {"x-api-key": self.endpoint.api_key, "anthropic-version": VERSION}
-
-    def _settings(self) -> Json:
-        return {"max_tokens": self.endpoint.model.max_tokens or MAX_TOKENS, "cache_control": _CACHE}
+        return {"anthropic-version": VERSION}
 
     def _tool(self, spec: ToolSpec) -> Json:
         return {"name": spec.name, "description": spec.description, "input_schema": portable(spec.parameters)}
 
     def begin(self, prompt: Prompt, progress: Progress) -> tuple[bytes, ReplyParser]:
-        preamble = self._tools(prompt.tools)
-        if prompt.system.strip():
-            preamble += b',"system":[%b]' % dumps(_text(prompt.system) | {"cache_control": _CACHE})
-        parts, checksum = self._history(prompt.messages, crc32(preamble), bool(prompt.tools))
-        parts[0] = b'%b%b,"messages":[%b' % (self._start, preamble, parts[0].removeprefix(b"]},"))
-        return b"".join([*parts, b"]}]}"]), _Parser(self.source, progress, checksum)
+        endpoint = self.endpoint
+        body = self._settings(
+            max_tokens=endpoint.model.max_tokens or MAX_TOKENS,
+            # This field marks the prompt's end. Not every cloud takes it, so there a block is marked.
+            cache_control=_CACHE if endpoint.provider == "anthropic" else None,
+            **({"model": None, "anthropic_version": VERSION} if endpoint.provider == "vertex" else {}),
+        )
+        tools = self._tools(prompt.tools)
+        contents, checksum = self._contents(prompt, crc32(dumps([tools, prompt.system])))
+        system = [_text(prompt.system)] if prompt.system.strip() else []
+        if "cache_control" not in self.unsupported:
+            cache = body.get("cache_control", _CACHE)
+            marked = caching.breakpoints(prompt.messages, lambda message: self.encode(message).items)
+            for index in marked if "cache_control" in body else {*marked, len(contents) - 1}:
+                contents[index] = _marked(contents[index], cache)
+            system = _marked(system, cache)
+        messages: list[Json] = []
+        for message, blocks in zip(prompt.messages, contents, strict=True):
+            role = "assistant" if message.role == "assistant" else "user"
+            if messages and messages[-1]["role"] == role:
+                messages[-1]["content"] += blocks
+            elif blocks:
+                messages.append({"role": role, "content": list(blocks)})
+        body |= tools | ({"system": system} if system else {}) | {"messages": messages}
+        return dumps(body), _Parser(self.source, progress, checksum)
 
-    def _history(
-        self, messages: Sequence[Message], checksum: int, has_tools: bool
-    ) -> tuple[list[bytes], int]:
-        parts: list[bytes] = []
-        was_assistant, may_mark, is_marked = None, False, False
-        for message in messages:
-            is_in_words = not has_tools and (message.calls or message.call_id)
-            data, with_thinking = self.encode(self._in_words(message) if is_in_words else message)
-            if with_thinking and (message.opaque or {}).get("after") == checksum:
-                data = with_thinking
-            if not data:
-                continue
-            if may_mark and not message.seq and not is_marked:
-                # This turn's context lines begin here. The next turn shares only what is before them.
-                parts[-1], is_marked = parts[-1][:-1] + _CACHE_MARK, True
-            is_assistant = message.role == "assistant"
-            parts += (b"," if is_assistant == was_assistant else _OPENINGS[is_assistant], data)
-            was_assistant, may_mark = is_assistant, bool(message.seq) and data is not with_thinking
-            checksum = crc32(data, checksum)
-        return parts, checksum
+    def _contents(self, prompt: Prompt, checksum: int) -> tuple[list[Sequence[Json]], int]:
+        """Each message's blocks, and the checksum of the whole prompt."""
+        contents = []
+        for message in prompt.messages:
+            is_in_words = not prompt.tools and (message.calls or message.call_id)
+            encoded = self.encode(_in_words(message) if is_in_words else message)
+            has_thinking = bool(encoded.extra) and (message.opaque or {}).get("after") == checksum
+            contents.append(encoded.extra if has_thinking else encoded.items)
+            checksum = crc32(b"%d %d" % (encoded.checksum, has_thinking), checksum)
+        return contents, checksum
 
     def _encode(self, message: Message) -> EncodedMessage:
+        with_thinking = []
         if message.role == "assistant":
-            plain = dumps(*_blocks(message, plain_layout(message)))
+            blocks = _blocks(message, plain_layout(message))
             layout = self.own_data(message).get("layout")
-            is_sendable = plain or not message.seq  # thinking alone, only to end a pause
-            return EncodedMessage(plain, dumps(*_blocks(message, layout)) if layout and is_sendable else b"")
-        text, attached = media.split(message, self.endpoint)
-        content = [_text(text), *map(_media, attached)]
-        if message.role == "user":
-            return EncodedMessage(dumps(*content))
-        result = {"type": "tool_result", "tool_use_id": message.call_id, "is_error": message.is_error}
-        return EncodedMessage(dumps(result | {"content": content if attached else text}))
+            if layout and (blocks or not message.seq):  # thinking alone is sent only to end a pause
+                with_thinking = _blocks(message, layout)
+        else:
+            text, attached = media.split(message, self.endpoint)
+            blocks = [_text(text), *map(_media, attached)]
+            if message.role == "tool":
+                result = {"type": "tool_result", "tool_use_id": message.call_id, "is_error": message.is_error}
+                blocks = [result | {"content": blocks if attached else text}]
+        return EncodedMessage(blocks, with_thinking, crc32(dumps(blocks)))
 
-    def _in_words(self, message: Message) -> Message:
-        """Tool blocks are refused in a request that offers no tools."""
-        if "in words" not in message.encoded:
-            calls = [f"[called {call.name}({call.arguments})]" for call in map(replayed, message.calls)]
-            text = "\n".join([message.text, *calls]).strip() if calls else f"[result] {message.text}"
-            message.encoded["in words"] = Message("assistant" if calls else "user", text)
-        in_words: Message = message.encoded["in words"]
-        return in_words
+
+def _in_words(message: Message) -> Message:
+    """Tool blocks are refused in a request that offers no tools."""
+    if "in words" not in message.encoded:
+        calls = [f"[called {call.name}({call.arguments})]" for call in map(replayed, message.calls)]
+        text = "\n".join([message.text, *calls]).strip() if calls else f"[result] {message.text}"
+        message.encoded["in words"] = Message("assistant" if calls else "user", text)
+    in_words: Message = message.encoded["in words"]
+    return in_words
+
+
+def _marked(blocks: Sequence[Json], cache: Json) -> list[Json]:
+    if not blocks or blocks[-1]["type"] not in _MARKABLE:
+        return list(blocks)
+    return [*blocks[:-1], blocks[-1] | {"cache_control": cache}]
 
 
 def _text(text: str) -> Json:
@@ -134,7 +145,9 @@ class _Parser(ReplyParser):
         self._blocks: list[tuple[Json, dict[str, list[str]]]] = []  # each as it began, and its deltas
         self._deltas: dict[int, dict[str, list[str]]] = {}
         self._counts: Json = {}
+        self._usage_before_pause = Usage()
         self._stop_reason = None
+        self._stop_details: Json = {}
 
     def on_event(self, event: Json) -> None:
         kind = event.get("type")
@@ -149,35 +162,40 @@ class _Parser(ReplyParser):
                 if block.get(field):
                     self._extend(event["index"], field, block[field])
         elif kind == "message_start":
-            self._counts, self._stop_reason = dict(event["message"].get("usage") or {}), None
+            self._counts, self._stop_reason, self._usage_before_pause = {}, None, self.usage
+            self._count(event["message"].get("usage"))
         elif kind == "message_delta":
             self._stop_reason = event["delta"].get("stop_reason") or self._stop_reason
-            self._counts |= {name: n for name, n in (event.get("usage") or {}).items() if n is not None}
+            self._stop_details = event["delta"].get("stop_details") or self._stop_details
+            self._count(event.get("usage"))
         elif kind == "message_stop":
             self._end()
         elif kind == "error":
             raise errors.from_event(event.get("error"))
 
+    def _count(self, counts: Json | None) -> None:
+        self._counts |= {name: n for name, n in (counts or {}).items() if n is not None}
+        fresh, output, read, written = (
+            count(self._counts.get(f"{name}_tokens"))
+            for name in ("input", "output", "cache_read_input", "cache_creation_input")
+        )
+        self.usage = self._usage_before_pause + Usage(fresh + read + written, output, read, written)
+
     def _extend(self, index: int, field: str, delta: str) -> None:
         self._deltas[index].setdefault(field, []).append(delta)
         if field == "text":
-            self.text.append(delta)
+            self.add_text(delta)
         elif field == "thinking":
             self.reasoning.append(delta)
 
     def _end(self) -> None:
         self.has_reached_limit = self._stop_reason == "max_tokens"
         if self._stop_reason == "refusal":
-            raise errors.refused("refusal")
+            raise errors.withheld("refusal", *map(self._stop_details.get, ("category", "explanation")))
         if self._stop_reason == "model_context_window_exceeded":
             raise ProviderError("the reply filled the model's context", "overflow")
         if self._stop_reason == "schema_enforcement_failed":
-            raise ProviderError("the reply did not fit its schema")
-        fresh, output, read, written = (
-            count(self._counts.get(f"{name}_tokens"))
-            for name in ("input", "output", "cache_read_input", "cache_creation_input")
-        )
-        self.usage += Usage(fresh + read + written, output, read, written)
+            raise ProviderError("the reply did not fit its schema", "malformed")
         self.has_ended, self.is_paused = True, self._stop_reason == "pause_turn"
 
     def _message(self) -> Message:

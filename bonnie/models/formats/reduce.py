@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from bonnie.models.errors import Kind
-from bonnie.models.formats import media
+from bonnie.models.formats import caching, media
 from bonnie.models.formats.base import Adapter
 from bonnie.values import Message
 
@@ -16,6 +16,9 @@ def candidates(adapter: Adapter, messages: Sequence[Message], kind: Kind) -> Ite
     if kind == "opaque":
         signed = filter(adapter.own_data, messages)
         yield {message: replace(message, opaque=None, encoded={}) for message in signed}
+    elif kind == "filtered":
+        text = "[This is left out, because the provider refused it.]"
+        yield {each: replace(each, text=text, files=(), encoded={}) for each in _unanswered(messages)}
     elif kind == "overflow":
         if not any(message.role == "assistant" for message in messages):  # else a summary can make room
             reason = "it is too large for the model's context"
@@ -43,6 +46,19 @@ def drop_oldest_media(adapter: Adapter, messages: Sequence[Message]) -> None:
         room -= sum(size for size in sizes if size <= media.MAX_MEDIA_BYTES)
         if room < 0:
             keep(adapter, {message: _without_files(message, "the conversation's files are too large in all")})
+
+
+def _unanswered(messages: Sequence[Message]) -> Iterator[Message]:
+    """What earlier turns ended with when they got no reply. A filter would go on refusing it."""
+    next_request = 0  # the `seq` of a later user message, if no reply stands before it
+    start = caching.turn_start(messages)
+    for index, message in reversed(list(enumerate(messages))):
+        if message.role == "assistant":
+            next_request = 0
+        elif index < start and 0 < message.seq < next_request:
+            yield message
+        elif message.role == "user":
+            next_request = next_request or message.seq
 
 
 def _with_media(adapter: Adapter, messages: Sequence[Message]) -> list[Message]:

@@ -1,19 +1,9 @@
 """OpenAI's Responses API, with nothing stored at the provider."""
 
 from bonnie.models import errors
-from bonnie.models.formats import media
-from bonnie.models.formats.base import (
-    Adapter,
-    EncodedMessage,
-    ReplyParser,
-    count,
-    dumps,
-    joined,
-    laid_out,
-    new_call,
-    plain_layout,
-    result_text,
-)
+from bonnie.models.formats import caching, media
+from bonnie.models.formats.base import Adapter, EncodedMessage, dumps, laid_out, plain_layout, result_text
+from bonnie.models.formats.parser import ReplyParser, count, joined, new_call, without_thinking
 from bonnie.models.formats.schemas import portable
 from bonnie.models.providers import PDF
 from bonnie.protocols import Progress, Prompt, ToolSpec
@@ -22,23 +12,33 @@ from bonnie.values import Json, Message, ToolCall, Usage, drop_empty
 
 class Responses(Adapter):
     path = "/responses"
-
-    def headers(self) -> dict[str, str]:
-        return {"api-key": self.endpoint.api_key} if self.endpoint.provider == "azure" else super().headers()
-
-    def _settings(self) -> Json:
-        limit = self.endpoint.model.max_tokens
-        return {"store": False, "include": ["reasoning.encrypted_content"], "max_output_tokens": limit}
+    optional = {  # noqa: RUF012 - declared in the base
+        "include": r"""encrypted content is not supported|reasoning\.encrypted_content|['"]include['"\[]""",
+        "breakpoints": "prompt_cache_breakpoint",
+    }
 
     def _tool(self, spec: ToolSpec) -> Json:
         about = {"name": spec.name, "description": spec.description, "parameters": portable(spec.parameters)}
         return {"type": "function", **about, "strict": False}  # strict makes every argument required
 
     def begin(self, prompt: Prompt, progress: Progress) -> tuple[bytes, ReplyParser]:
-        items = filter(None, (self.encode(message).data for message in prompt.messages))
-        instructions = b',"instructions":' + dumps(prompt.system) if prompt.system.strip() else b""
-        start = self._start + instructions + self._tools(prompt.tools)
-        return b'%b,"input":[%b]}' % (start, b",".join(items)), _Parser(self.source, progress)
+        limit = self.endpoint.model.max_tokens
+        body = self._settings(store=False, include=["reasoning.encrypted_content"], max_output_tokens=limit)
+        contents = [self.encode(message).items for message in prompt.messages]
+        is_recent = caching.gpt_takes_breakpoints(self.endpoint.model_id)
+        if is_recent is None:  # a deployment may have any name, so Azure is tried until it refuses
+            is_recent = self.endpoint.provider == "azure"
+        has_breakpoints = is_recent and "breakpoints" not in self.unsupported
+        if has_breakpoints:
+            for index in caching.breakpoints(prompt.messages, lambda message: message.role != "assistant"):
+                contents[index] = [_marked(*contents[index])]
+        if prompt.system.strip() and is_recent:  # some of these never cache `instructions`
+            system = {"role": "developer", "content": [_text(prompt.system)]}
+            contents.insert(0, [_marked(system) if has_breakpoints else system])
+        elif prompt.system.strip():
+            body["instructions"] = prompt.system
+        body |= self._tools(prompt.tools) | {"input": [item for items in contents for item in items]}
+        return dumps(body), _Parser(self.source, progress)
 
     def _encode(self, message: Message) -> EncodedMessage:
         if message.role == "assistant":
@@ -46,15 +46,25 @@ class Responses(Adapter):
             items = [_item(entry, part) for entry, part in laid_out(message, layout)]
             while items and items[-1]["type"] == "reasoning":  # refused without the item that it led to
                 items.pop()
-            return EncodedMessage(dumps(*items))
+            return EncodedMessage(items)
         text, attached = media.split(message, self.endpoint)
-        parts = [{"type": "input_text", "text": result_text(message, text)}, *map(_media, attached)]
+        parts = [_text(result_text(message, text)), *map(_media, attached)]
         if message.role == "user":
-            return EncodedMessage(dumps({"role": "user", "content": parts}))
+            return EncodedMessage([{"role": "user", "content": parts}])
         output = parts if attached else parts[0]["text"]
         return EncodedMessage(
-            dumps({"type": "function_call_output", "call_id": message.call_id, "output": output})
+            [{"type": "function_call_output", "call_id": message.call_id, "output": output}]
         )
+
+
+def _text(text: str) -> Json:
+    return {"type": "input_text", "text": text}
+
+
+def _marked(item: Json) -> Json:
+    field = "output" if "output" in item else "content"
+    *parts, last = [_text(item[field])] if isinstance(item[field], str) else item[field]
+    return item | {field: [*parts, last | {"prompt_cache_breakpoint": {"mode": "explicit"}}]}
 
 
 def _item(entry: Json, part: str | ToolCall | None) -> Json:
@@ -86,28 +96,34 @@ class _Parser(ReplyParser):
     def on_event(self, event: Json) -> None:
         kind = event.get("type", "").removeprefix("response.")
         if kind in ("output_text.delta", "refusal.delta"):
-            self.text.append(event["delta"])
+            self.add_text(event["delta"])
         elif kind in ("reasoning_summary_text.delta", "reasoning_text.delta"):
             self.reasoning.append(event["delta"])
         elif kind == "output_item.done":
             self._items.append(event["item"])
-        elif kind == "completed":
-            self._end(event["response"])
-        elif kind == "incomplete":
-            reason = (event["response"].get("incomplete_details") or {}).get("reason")
-            if reason != "max_output_tokens":
-                raise errors.refused(str(reason))
-            self.has_reached_limit = True
-            self._end(event["response"])
-        elif kind == "failed":
-            raise errors.from_event(event["response"].get("error"))
+        elif kind in ("completed", "incomplete", "failed"):
+            self._end(event["response"], kind)
         elif kind == "error" or event.get("error"):
             raise errors.from_event(event.get("error") or event)
 
-    def _end(self, response: Json) -> None:
+    def _end(self, response: Json, kind: str) -> None:
         usage = response.get("usage") or {}
-        cached = (usage.get("input_tokens_details") or {}).get("cached_tokens")
-        self.usage = Usage(count(usage.get("input_tokens")), count(usage.get("output_tokens")), count(cached))
+        details = usage.get("input_tokens_details") or {}
+        self.usage = Usage(
+            count(usage.get("input_tokens")),
+            count(usage.get("output_tokens")),
+            count(details.get("cached_tokens")),
+            count(details.get("cache_write_tokens")),
+        )
+        # Some gateways end every stream with `completed`, and tell the truth only in the status.
+        status = response.get("status") or kind if kind == "completed" else kind
+        if status in ("failed", "cancelled"):
+            raise errors.from_event(response.get("error") or "the provider broke off its reply")
+        if status == "incomplete":
+            reason = (response.get("incomplete_details") or {}).get("reason")
+            if reason != "max_output_tokens":
+                raise errors.withheld(reason or "incomplete")
+            self.has_reached_limit = True
         self._items = self._items or response.get("output") or []
         self.has_ended = True
 
@@ -133,7 +149,8 @@ class _Parser(ReplyParser):
                     "encrypted_content": item["encrypted_content"],
                 }
                 layout.append(kept | {"type": "reasoning"} | thought)
-        message = Message("assistant", "".join(texts), calls, reasoning=joined(self.reasoning))
+        text, thinking = without_thinking("".join(texts))
+        message = Message("assistant", text, calls, reasoning=joined(self.reasoning) or thinking)
         if keeps_reasoning or any("phase" in entry for entry in layout):
             message.opaque = {"source": self.source, "layout": layout}
         return message
