@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from bonnie.errors import TurnFailed as TurnFailed
     from bonnie.errors import Unauthenticated as Unauthenticated
     from bonnie.models import Model as Model
+    from bonnie.models.prices import Price as Price
     from bonnie.nats.api.channel import NatsApi as NatsApi
     from bonnie.nats.api.transport import NatsTransport as NatsTransport
     from bonnie.nats.tasks.channel import NatsTasks as NatsTasks
@@ -70,6 +71,7 @@ _MODULES = {
     "NatsTaskClient": "nats.tasks.client",
     "NatsTasks": "nats.tasks.channel",
     "NatsTransport": "nats.api.transport",
+    "Price": "models.prices",
     "Principal": "values",
     "Run": "values",
     "Sandbox": "tools.sandbox",

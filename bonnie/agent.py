@@ -6,7 +6,7 @@ import inspect
 import logging
 import os
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
 from pathlib import Path
@@ -21,6 +21,7 @@ from bonnie.auth import Authenticator, Authorize, bearer_token
 from bonnie.errors import ConfigError
 from bonnie.journal import Journal
 from bonnie.models import resolve_model
+from bonnie.models.prices import Price, Prices
 from bonnie.node import Node
 from bonnie.protocols import ChatModel, Workspaces
 from bonnie.redaction import scrub
@@ -73,6 +74,7 @@ class Bonnie:
         limits: Limits | Callable[[Run, Principal], Limits] | None = None,
         before_model: Callable[[Run, Principal], str | None] | None = None,
         on_usage: Callable[[Run, Principal, Usage], object] | None = None,
+        prices: Mapping[str, Price] | None = None,
         console: bool = False,
     ) -> None:
         if authenticator is not None and not callable(authenticator):
@@ -103,6 +105,7 @@ class Bonnie:
             workspaces=sandbox,
             before_model=before_model,
             on_usage=on_usage,
+            prices=Prices(prices),
             app_context=self._app_context,
         )
         runtime = Runtime(book, setup)

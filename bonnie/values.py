@@ -7,12 +7,14 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields
 from datetime import datetime
+from operator import add
 from typing import Any, Literal
 
 from bonnie.errors import ConfigError
 from bonnie.redaction import scrub
 
 Json = dict[str, Any]
+COST_DIGITS = 12  # sums of dollars are rounded to this, so that 0.1 + 0.2 is 0.3
 
 
 def new_id() -> str:
@@ -87,22 +89,34 @@ class Destination:
 
 @dataclass(frozen=True)
 class Usage:
-    """Tokens spent. `input_tokens` includes the cached ones."""
+    """What one model call spent, or several. `input_tokens` includes the cached ones."""
 
     input_tokens: int = 0
     output_tokens: int = 0
     cache_read_tokens: int = 0
     cache_write_tokens: int = 0
+    cost: float | None = None  # in dollars; None if the price of any of the calls is unknown
+    model: str = field(default="", compare=False)  # of a single call, as `on_usage` gets it
 
     @property
     def total_tokens(self) -> int:
         return self.input_tokens + self.output_tokens
 
     def __add__(self, other: "Usage") -> "Usage":
-        return Usage(*(a + b for a, b in zip(self.counts(), other.counts(), strict=True)))
+        costs = [each.cost for each in (self, other) if each.total_tokens or each.cost is not None]
+        cost = None if not costs or None in costs else round(sum(filter(None, costs), 0.0), COST_DIGITS)
+        return Usage.from_json([*map(add, self.counts(), other.counts()), cost])
 
     def counts(self) -> list[int]:
         return [self.input_tokens, self.output_tokens, self.cache_read_tokens, self.cache_write_tokens]
+
+    def to_json(self) -> list[Any]:
+        """As the journal keeps it: the fields in order, up to the cost if that is known."""
+        return [*self.counts(), *([] if self.cost is None else [self.cost])]
+
+    @classmethod
+    def from_json(cls, saved: Sequence[Any] | None) -> "Usage":
+        return cls(*saved or ())
 
 
 @dataclass(frozen=True)

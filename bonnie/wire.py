@@ -197,6 +197,7 @@ _encoder = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
 class UsageReply(TypedDict, total=False):
     input_tokens: int
     output_tokens: int
+    cost: float
 
 
 class SuspendReply(TypedDict):
@@ -323,7 +324,8 @@ def timestamp(moment: datetime | None) -> str:
 
 
 def usage(spent: values.Usage) -> Json:
-    return drop_empty(input_tokens=spent.input_tokens, output_tokens=spent.output_tokens)
+    tokens = drop_empty(input_tokens=spent.input_tokens, output_tokens=spent.output_tokens)
+    return tokens if spent.cost is None else tokens | {"cost": spent.cost}
 
 
 def suspend(asked: values.Suspend) -> Json:

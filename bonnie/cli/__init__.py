@@ -25,6 +25,7 @@ COMMANDS = (
     "serve",
     "setup",
     "trace",
+    "usage",
 )
 
 

@@ -7,8 +7,17 @@ from datetime import UTC, datetime
 from bonnie import wire
 from bonnie.cli.terminal import one_line
 from bonnie.operations.timeline import Call, items
-from bonnie.operations.wording import duration
-from bonnie.store.records import CallResult, CallStarted, Question, Record, StateChanged, TurnBegan, Verdict
+from bonnie.operations.wording import dollars, duration
+from bonnie.store.records import (
+    CallResult,
+    CallStarted,
+    Question,
+    Record,
+    ReplyDiscarded,
+    StateChanged,
+    TurnBegan,
+    Verdict,
+)
 from bonnie.values import Json, Usage, drop_empty
 
 
@@ -93,6 +102,11 @@ def _spans(records: Sequence[Record]) -> Iterator[tuple[int, Span]]:
                 places[body.call] = record
             case CallResult():
                 places.setdefault(body.call, record)
+            case ReplyDiscarded(usage, model):
+                yield (
+                    record.seq,
+                    Span("discarded", record.time, "A reply was not used.", model, usage=Usage(*usage)),
+                )
             case Question():
                 yield record.seq, Span(body.kind, record.time, body.prompt)
     yield from (
@@ -112,6 +126,7 @@ def drawn(turn: Turn, width: int) -> str:
     lines = [
         heading
         + (f"  {spent.input_tokens} tokens in, {spent.output_tokens} out" if spent.total_tokens else "")
+        + ("" if spent.cost is None else f"  {dollars(spent.cost)}")
     ]
     for span in turn.spans:
         took = "" if span.seconds is None else duration(span.seconds)

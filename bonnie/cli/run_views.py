@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from datetime import datetime
 
 from bonnie.cli.terminal import echo, echo_table, one_line
+from bonnie.operations.wording import dollars
 from bonnie.values import Message, Run, Snapshot, Suspend
 
 NARROWEST_LATEST = 24
@@ -47,6 +48,7 @@ def show_run(snapshot: Snapshot) -> None:
         "Created": _local(run.created_at),
         "Updated": _local(run.updated_at),
         "Tokens": f"{spent.input_tokens} in, {spent.output_tokens} out" if spent.total_tokens else "",
+        "Cost": "" if spent.cost is None else dollars(spent.cost),
         "Error": run.error,
     }
     for label, value in facts.items():

@@ -37,6 +37,10 @@ class JournalMetrics(Collector):
         turns = CounterMetricFamily("bonnie_turns", "Turns, by their end.", labels=["channel", "state"])
         times = HistogramMetricFamily("bonnie_turn_seconds", "How long turns took.", labels=["channel"])
         tokens = CounterMetricFamily("bonnie_tokens", "Model tokens.", labels=["channel", "direction"])
+        cost = CounterMetricFamily("bonnie_cost_dollars", "Cost of priced model calls.", labels=["channel"])
+        unpriced = CounterMetricFamily(
+            "bonnie_unpriced_calls", "Model calls with no price.", labels=["channel"]
+        )
         calls = CounterMetricFamily("bonnie_tool_calls", "Tool calls.", labels=["channel", "outcome"])
         for channel, rows in by_channel.items():
             for state in ENDINGS:
@@ -46,9 +50,13 @@ class JournalMetrics(Collector):
             times.add_metric([channel], buckets, sum(row.seconds for row in rows))
             tokens.add_metric([channel, "input"], sum(row.input_tokens for row in rows))
             tokens.add_metric([channel, "output"], sum(row.output_tokens for row in rows))
+            dollars, unknown = sum(row.cost for row in rows), sum(row.unpriced_calls for row in rows)
+            if dollars or not unknown:  # an unknown cost must not read as zero
+                cost.add_metric([channel], dollars)
+            unpriced.add_metric([channel], unknown)
             calls.add_metric([channel, "ok"], sum(row.tool_calls - row.tool_errors for row in rows))
             calls.add_metric([channel, "error"], sum(row.tool_errors for row in rows))
-        yield from (turns, times, tokens, calls)
+        yield from (turns, times, tokens, cost, unpriced, calls)
 
     def _backlogs(self, db: ReadTransaction) -> Iterator[Metric]:
         states, by_state = (

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from bonnie import wire
-from bonnie.operations.wording import duration, excerpt, plural
+from bonnie.operations.wording import dollars, duration, excerpt, plural
 from bonnie.store import inbox, outbox
 from bonnie.store.inbox import InputRow
 from bonnie.store.outbox import Post
@@ -184,8 +184,11 @@ def _turn(row: InputRow, marks: Sequence[Record]) -> Iterator[Step]:
         began_at = row.created_at  # it steered a turn that had begun before it came
     if began_at > row.created_at:
         yield Step(row.created_at, "dequeued", f"After {duration(began_at - row.created_at)} in the queue.")
-    tokens = Usage(*outcome.get("usage", ())).total_tokens
-    yield Step(began_at, "ran", f"{duration(ended_at - began_at)}, {plural(tokens, 'token')}")
+    spent = Usage.from_json(outcome.get("usage"))
+    cost = "" if spent.cost is None else f", {dollars(spent.cost)}"
+    yield Step(
+        began_at, "ran", f"{duration(ended_at - began_at)}, {plural(spent.total_tokens, 'token')}{cost}"
+    )
     if outcome["state"] != "waiting":
         yield Step(ended_at, outcome["state"], outcome.get("error", ""))
 

@@ -109,7 +109,7 @@ def items(records: Sequence[Record]) -> list[Item]:
             case HistoryCleared():
                 found.append(item)
             case HistoryCompacted():
-                found.append(replace(item, text=body.summary))
+                found.append(replace(item, text=body.summary, author=body.model, usage=Usage(*body.usage)))
             case _:
                 calls.apply(body, record.time)
     return found

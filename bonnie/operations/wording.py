@@ -1,6 +1,7 @@
 """How the trace, the console and the commands put things for a person."""
 
 import json
+import math
 
 _UNITS = ((86400, "d"), (3600, "h"), (60, "min"))
 
@@ -14,6 +15,15 @@ def duration(seconds: float) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def dollars(cost: float | None) -> str:
+    """In cents, and below ten cents to three significant digits."""
+    if cost is None:
+        return "unknown"
+    digits = 2 - math.floor(math.log10(cost)) if 0 < cost < 0.1 else 2
+    whole, _, fraction = f"{cost:,.{digits}f}".partition(".")
+    return f"${whole}.{fraction.rstrip('0').ljust(2, '0')}"
 
 
 def excerpt(text: str, length: int = 100) -> str:

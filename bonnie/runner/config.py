@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from bonnie.errors import ConfigError
+from bonnie.models.prices import Prices
 from bonnie.protocols import ChatModel, Source, ToolSpec, Workspaces
 from bonnie.redaction import scrub
 from bonnie.threads import ending_forks
@@ -66,6 +67,7 @@ class RunnerConfig:
     workspaces: Workspaces | None = None
     before_model: Callable[[Run, Principal], str | None] | None = None
     on_usage: Callable[[Run, Principal, Usage], object] | None = None
+    prices: Prices = field(default_factory=Prices)
     redelivery_seconds: float = 300  # how long a new leader holds a broker's turn
     # Entered around each call of the host's code.
     app_context: Callable[[], AbstractContextManager[Any]] = nullcontext

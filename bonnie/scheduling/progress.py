@@ -6,7 +6,14 @@ from dataclasses import dataclass, replace
 from bonnie.runner.state import lifecycle
 from bonnie.store import inbox, occurrences, outbox, runs
 from bonnie.store.occurrences import Occurrence, Work
-from bonnie.store.records import ModelReply, Record, StateChanged, read_records
+from bonnie.store.records import (
+    HistoryCompacted,
+    ModelReply,
+    Record,
+    ReplyDiscarded,
+    StateChanged,
+    read_records,
+)
 from bonnie.store.runs import RunRow
 from bonnie.store.transaction import ReadTransaction, Transaction
 from bonnie.values import Run, Usage
@@ -94,6 +101,8 @@ def _after_the_question(db: ReadTransaction, run: RunRow, work: Work, asking_tur
         match record.body:
             case ModelReply() as reply:
                 text, usage = reply.text, usage + Usage(*reply.usage)
+            case ReplyDiscarded(usage=spent) | HistoryCompacted(usage=spent):
+                usage += Usage(*spent)
             case StateChanged(state, error) if state in _ENDINGS:
                 response = text if state == "completed" else ""
                 return Run(run.id, state, turn_id=record.turn_id, response=response, error=error, usage=usage)

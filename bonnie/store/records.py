@@ -89,13 +89,22 @@ class ModelReply(Body):
     calls: Sequence[Sequence[str]] = ()  # the ID, name and arguments of each
     reasoning: str = ""
     opaque: Json | None = None
-    usage: Sequence[int] = ()
+    usage: Sequence[Any] = ()  # `Usage.to_json()`
     model: str = ""
     ms: int = 0
 
     @property
     def tool_calls(self) -> list[ToolCall]:
         return [ToolCall(*call) for call in self.calls]
+
+
+@dataclass(frozen=True)
+class ReplyDiscarded(Body):
+    """A model call was paid for, but its reply was empty, cut, withheld or not needed."""
+
+    TYPE = "discarded"
+    usage: Sequence[Any]
+    model: str
 
 
 @dataclass(frozen=True)
@@ -226,7 +235,8 @@ class HistoryCompacted(Body):
     TYPE = "compaction"
     summary: str
     through: int
-    usage: Sequence[int] = ()
+    usage: Sequence[Any] = ()
+    model: str = ""
 
 
 class Record(NamedTuple):

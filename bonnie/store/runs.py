@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime
 from enum import StrEnum
-from operator import add, attrgetter
+from operator import attrgetter
 from typing import Any, NamedTuple, cast
 
 from bonnie.errors import InvalidRunId, NotFound
@@ -120,8 +120,8 @@ class RunRow:
     output: Any = None
     question: Question | None = None
     reply_to: list[Json] | None = None
-    usage: list[int] | None = None
-    total_usage: list[int] | None = None
+    usage: list[Any] | None = None
+    total_usage: list[Any] | None = None
     number: int = 0
     last_ending: Json | None = None  # the outcome of a turn that was closed through this object
     saved: tuple[Any, ...] | None = field(default=None, repr=False)
@@ -169,9 +169,8 @@ class RunRow:
         self.attempts, self.spent_seconds, self.waits_on, self.wait_error = 0, 0, "", ""
 
     def add_usage(self, usage: Usage) -> None:
-        counts = usage.counts()
-        self.usage = list(map(add, self.usage, counts)) if self.usage else counts
-        self.total_usage = list(map(add, self.total_usage, counts)) if self.total_usage else counts
+        self.usage = (Usage.from_json(self.usage) + usage).to_json()
+        self.total_usage = (Usage.from_json(self.total_usage) + usage).to_json()
 
     def save(self, tx: Transaction) -> None:
         values = _values(self)
@@ -197,8 +196,8 @@ class RunRow:
             output=self.output,
             suspend=self.question.to_suspend() if self.question else None,
             error=self.error,
-            usage=Usage(*self.usage or ()),
-            total_usage=Usage(*self.total_usage or ()),
+            usage=Usage.from_json(self.usage),
+            total_usage=Usage.from_json(self.total_usage),
             channel=self.channel,
             address=self.address,
             title=self.title,

@@ -1,6 +1,7 @@
-"""Totals of turns, tokens and tool calls since the journal began. Erasing a run leaves them alone."""
+"""Totals of turns, tokens, cost and tool calls since the journal began. Erasing a run leaves them alone."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from bonnie.store.records import (
@@ -8,6 +9,7 @@ from bonnie.store.records import (
     CallResult,
     HistoryCompacted,
     ModelReply,
+    ReplyDiscarded,
     StateChanged,
     TurnBegan,
     read_records,
@@ -29,6 +31,16 @@ class Totals(NamedTuple):
     output_tokens: int = 0
     tool_calls: int = 0
     tool_errors: int = 0
+    cost: float = 0  # in dollars, of the model calls that had a price
+    unpriced_calls: int = 0
+
+    def with_spending(self, calls: Sequence[Usage]) -> "Totals":
+        return self._replace(
+            input_tokens=sum(call.input_tokens for call in calls),
+            output_tokens=sum(call.output_tokens for call in calls),
+            cost=sum(call.cost or 0.0 for call in calls),
+            unpriced_calls=sum(call.cost is None for call in calls),
+        )
 
 
 _COLUMNS = ", ".join(Totals._fields)
@@ -44,29 +56,28 @@ def read(db: ReadTransaction) -> list[Totals]:
 
 
 def count(tx: Transaction, channel: str, run_id: str, seq: int, body: Body) -> None:
-    """Add to the totals if this new record ends a turn or a compaction."""
+    """Add to the totals if this new record ends a turn, or tells of model calls that gave no reply."""
     if isinstance(body, StateChanged) and body.state in ENDINGS:
         tx.execute(_ADD, _of_turn(tx, channel, run_id, seq, body.state))
-    elif isinstance(body, HistoryCompacted):
-        spent = Usage(*body.usage)
-        tx.execute(_ADD, Totals(channel, "", math.inf, 0, 0, spent.input_tokens, spent.output_tokens))
+    elif isinstance(body, HistoryCompacted | ReplyDiscarded):
+        tx.execute(_ADD, Totals(channel, "", math.inf).with_spending([Usage(*body.usage)]))
 
 
 def _of_turn(tx: Transaction, channel: str, run_id: str, seq: int, state: str) -> Totals:
     """Cancelling a parked run ends no turn: it has no `turn` record, so only its calls count."""
-    starts, spent, errors = [], Usage(), []
+    starts, spent, errors = [], [], []
     for record in read_records(tx, run_id, _previous_rest(tx, run_id, seq), seq):
         match record.body:
             case TurnBegan():
                 starts.append(record.time)
             case ModelReply(usage=usage):
-                spent += Usage(*usage)
+                spent.append(Usage(*usage))
             case CallResult(error=error):
                 errors.append(error)
     seconds = max(0.0, tx.now - min(starts, default=tx.now))
     bound = next(bound for bound in BOUNDS if seconds <= bound)
-    tokens = spent.input_tokens, spent.output_tokens
-    return Totals(channel, state, bound, 1 if starts else 0, seconds, *tokens, len(errors), sum(errors))
+    turn = Totals(channel, state, bound, 1 if starts else 0, seconds)
+    return turn._replace(tool_calls=len(errors), tool_errors=sum(errors)).with_spending(spent)
 
 
 def _previous_rest(db: ReadTransaction, run_id: str, seq: int) -> int:

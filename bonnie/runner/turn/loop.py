@@ -8,6 +8,7 @@ from bonnie.redaction import describe, safe_traceback, scrub
 from bonnie.runner.state import recovery
 from bonnie.runner.state.transcript import Transcript
 from bonnie.runner.turn.decide import decide
+from bonnie.runner.turn.spending import with_unsaved_calls
 from bonnie.runner.turn.steps import Fail, SlowStep, Write
 from bonnie.runner.turn.tool_step import abandon_running
 from bonnie.runner.turn.turn import Turn
@@ -25,7 +26,7 @@ def run_turn(turn: Turn) -> None:
     outcome: Write | None = None
     try:
         while step := advance_until_saved(turn, outcome):
-            outcome = perform(turn, step)
+            outcome = with_unsaved_calls(turn, perform(turn, step))
     finally:
         abandon_running(turn)
     _log_ending(turn)
@@ -124,6 +125,7 @@ def _log_ending(turn: Turn) -> None:
         "steps": turn.transcript.steps,
         "input_tokens": usage.input_tokens,
         "output_tokens": usage.output_tokens,
+        **({} if usage.cost is None else {"cost": usage.cost}),
         "seconds": round(time.monotonic() - turn.began_at, 3),
     }
     log.info(" ".join(f"{name}={value}" for name, value in fields.items()), extra={"fields": fields})

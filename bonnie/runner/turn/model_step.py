@@ -1,17 +1,16 @@
 """One model call: for the turn's next reply, or for a summary of its history."""
 
-import logging
 import re
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from bonnie.errors import ContextOverflow, ModelError, ModelUnavailable
 from bonnie.protocols import Progress, Prompt, Reply
-from bonnie.redaction import safe_traceback, scrub
-from bonnie.runner.state import children, lifecycle, outage_waits
-from bonnie.runner.turn import compaction, output
+from bonnie.redaction import scrub
+from bonnie.runner.state import lifecycle, outage_waits
+from bonnie.runner.turn import compaction, output, spending
 from bonnie.runner.turn.check_step import CheckCall, CheckOutput
 from bonnie.runner.turn.steps import SlowStep, Write
 from bonnie.runner.turn.turn import Turn
@@ -19,8 +18,6 @@ from bonnie.store.records import HistoryCompacted, ModelReply
 from bonnie.store.runs import RunRow
 from bonnie.store.transaction import Transaction
 from bonnie.values import Message, ToolCall, Usage, new_id
-
-log = logging.getLogger("bonnie")
 
 COMPACT_AT = 0.8  # of the model's context, where that is known
 
@@ -55,17 +52,19 @@ class AskModel(SlowStep):
             CheckCall(record.tool_calls[0]).perform(turn)
         elif turn.transcript.origin.output_schema is not None:
             CheckOutput(record.text).perform(turn)
-        return SaveReply(record, ends_outage_of=turn.resolved.model.name if self.during_outage else "")
+        outage = turn.resolved.model.name if self.during_outage else ""
+        return SaveReply(record, turn.unsaved_calls.pop(), ends_outage_of=outage)
 
 
 @dataclass(frozen=True)
 class SaveReply(Write):
     reply: ModelReply
+    call: Usage
     ends_outage_of: str = ""
 
     def save(self, tx: Transaction, run: RunRow) -> None:
         run.record(tx, self.reply)
-        children.spend(tx, run, Usage(*self.reply.usage))
+        spending.charge(tx, run, self.call)
         run.response, run.delayed_since = self.reply.text or run.response, None
         if self.ends_outage_of:
             outage_waits.end(tx, self.ends_outage_of)
@@ -100,10 +99,12 @@ class Compact(SlowStep):
 @dataclass(frozen=True)
 class SaveSummary(Write):
     compacted: HistoryCompacted
+    calls: Sequence[Usage]
 
     def save(self, tx: Transaction, run: RunRow) -> None:
         run.record(tx, self.compacted)
-        children.spend(tx, run, Usage(*self.compacted.usage))
+        for call in self.calls:
+            spending.charge(tx, run, call)
 
 
 @dataclass(frozen=True)
@@ -150,8 +151,8 @@ def _ask(turn: Turn, prompt: Prompt) -> ModelReply:
         calls=[[call.id, call.name, call.arguments] for call in _with_unique_ids(turn, message.calls)],
         reasoning=scrub(message.reasoning),
         opaque=message.opaque or None,
-        usage=reply.usage.counts() if reply.usage.total_tokens else (),
-        model=reply.model,
+        usage=reply.usage.to_json() if reply.usage.total_tokens else (),
+        model=reply.usage.model,
         ms=round((time.monotonic() - began) * 1000),
     )
     if message.reasoning:
@@ -168,13 +169,9 @@ def _complete(turn: Turn, prompt: Prompt, progress: Progress) -> Reply:
         reason = config.call_user_code(config.before_model, turn.run.view(), principal)
         if reason is False or (reason and isinstance(reason, str)):
             raise ModelError(reason or "before_model refused the model call.")
-    reply = turn.resolved.model.complete(prompt, progress, turn.model_stop)
-    if config.on_usage:
-        try:
-            config.call_user_code(config.on_usage, turn.run.view(), principal, reply.usage)
-        except Exception as error:  # the reply is paid for, so a failure to count it must not lose it
-            log.error("run=%s on_usage raised %s", turn.run.id, safe_traceback(error))
-    return reply
+    model, note_call = turn.resolved.model, partial(spending.note_call, turn)
+    reply = model.complete(replace(prompt, on_discarded=note_call), progress, turn.model_stop)
+    return replace(reply, usage=note_call(replace(reply.usage, model=reply.model or model.name)))
 
 
 def _progress(turn: Turn) -> Progress:
@@ -206,14 +203,11 @@ def _with_unique_ids(turn: Turn, calls: Sequence[ToolCall]) -> list[ToolCall]:
 
 
 def _summarise(turn: Turn, older: Sequence[Message]) -> SaveSummary:
-    spent = Usage()
+    earlier = len(turn.unsaved_calls)
 
     def ask(text: str) -> str:
-        nonlocal spent
         prompt = Prompt(compaction.INSTRUCTIONS, [Message("user", text)], run_id=turn.run.id)
-        reply = _complete(turn, prompt, lambda kind, text: None)
-        spent += reply.usage
-        return scrub(reply.message.text)
+        return scrub(_complete(turn, prompt, lambda kind, text: None).message.text)
 
     summary = compaction.summarise(older, ask)
     turn.emit(
@@ -227,4 +221,6 @@ def _summarise(turn: Turn, older: Sequence[Message]) -> SaveSummary:
             "ModifiedFiles": [],
         },
     )
-    return SaveSummary(HistoryCompacted(summary, max(message.seq for message in older), spent.counts()))
+    turn.unsaved_calls, calls = turn.unsaved_calls[:earlier], turn.unsaved_calls[earlier:]
+    through, spent = max(message.seq for message in older), sum(calls, Usage())
+    return SaveSummary(HistoryCompacted(summary, through, spent.to_json(), calls[-1].model), calls)

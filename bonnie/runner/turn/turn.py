@@ -42,6 +42,7 @@ class Turn:
         self.checked_calls: dict[str, CheckedCall] = {}
         self.checked_outputs: dict[str, CheckedOutput] = {}
         self.running: dict[str, RunningCall] = {}
+        self.unsaved_calls: list[Usage] = []  # the model calls of the step under way
         # Set from other threads.
         self.model_stop = Stop()
         self.tools_wakeup = Wakeup()

@@ -58,3 +58,22 @@ CREATE TABLE outages (
     probe_at REAL NOT NULL,
     retry_at REAL NOT NULL
 ) WITHOUT ROWID;
+
+ALTER TABLE turn_totals ADD COLUMN cost REAL NOT NULL DEFAULT 0;
+ALTER TABLE turn_totals ADD COLUMN unpriced_calls INTEGER NOT NULL DEFAULT 0;
+
+CREATE TABLE model_calls (
+    number INTEGER PRIMARY KEY,
+    time REAL NOT NULL,
+    day TEXT NOT NULL,          -- the date of `time` in UTC, since databases differ in their date functions
+    principal TEXT NOT NULL,
+    channel TEXT NOT NULL,
+    model TEXT NOT NULL,
+    input_tokens INTEGER NOT NULL,
+    output_tokens INTEGER NOT NULL,
+    cache_read_tokens INTEGER NOT NULL,
+    cache_write_tokens INTEGER NOT NULL,
+    cost REAL                   -- in dollars; NULL if the price is unknown
+);
+CREATE INDEX model_calls_by_principal ON model_calls (principal, time);
+CREATE INDEX model_calls_by_time ON model_calls (time);
