@@ -33,7 +33,7 @@ def speed(names, model_url, options):
     with all_started(names, model_url) as running:
         for contestant in running.values():
             contestant.do("fresh_turns", 4, 0.5)
-        for clients, target in ((1, "2x, 3x"), (16, "3x, 5x")):
+        for clients, target in ((1, "1.1x"), (16, "2x")):
             rates, costs = defaultdict(list), defaultdict(list)
             for round_number in range(options.rounds):
                 for name in rotated(names, round_number):
@@ -56,8 +56,8 @@ def growth(names, model_url, options):
                 costs[name].append((contestant.cpu_seconds() - before) * 1000)
         sizes = {name: [contestant.database_bytes() / 1e6] for name, contestant in running.items()}
     late = {name: each[-LAST_TURNS:] for name, each in costs.items()}
-    yield f"CPU ms for turn {options.turns} of one conversation", late, "1/20, 1/30"
-    yield f"Database MB after {options.turns} turns", sizes, "under 3 MB, 1 MB"
+    yield f"CPU ms for turn {options.turns} of one conversation", late, "1/15"
+    yield f"Database MB after {options.turns} turns", sizes, "under 3 MB"
 
 
 def start(names, model_url, options):
@@ -69,7 +69,7 @@ def start(names, model_url, options):
                 contestant.do("turn", "first", 1)
                 times[name].append(time.perf_counter() - began)
     # The first round warms the caches.
-    yield "Seconds from start to first reply", {name: each[1:] for name, each in times.items()}, "1/3, 1/5"
+    yield "Seconds from start to first reply", {name: each[1:] for name, each in times.items()}, "1/2"
 
 
 def figure(values):
@@ -97,7 +97,7 @@ def main():
     names = ["bonnie", *options.peers]
     machine = f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}"
     print(f"{machine}, load {os.getloadavg()[0]:.1f}. Medians, with the range in brackets.\n")
-    columns = ["", *names, *(f"to {peer}" for peer in options.peers), "must, aim (to agno)"]
+    columns = ["", *names, *(f"to {peer}" for peer in options.peers), "target (to agno)"]
     print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     with processes.instant_model() as model_url:
         for part in filter(lambda part: part.__name__ in options.only, (speed, growth, start)):

@@ -1,13 +1,16 @@
 """A Chat Completions server with no latency. It prints its port, then serves on loopback.
 
-It asks for `add`, then reports the result and how much history it was sent. It streams when asked to.
+It asks for `add`, then reports the result and how much history it was sent. It streams when asked to,
+and pads a streamed reply to the number of deltas that is its argument.
 """
 
 import asyncio
 import json
 import re
+import sys
 import uuid
 
+DELTAS = int(sys.argv[1])
 USAGE = {"prompt_tokens": 40, "completion_tokens": 12, "total_tokens": 52}
 ABOUT = {"id": "chatcmpl-1", "created": 1, "model": "instant"}
 
@@ -30,8 +33,9 @@ def respond(request):
         choice = {"index": 0, "message": message, "finish_reason": finish_reason}
         body = json.dumps(ABOUT | {"object": "chat.completion", "choices": [choice], "usage": USAGE})
         return f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n{body}"
+    deltas = [message, *[{"content": " word"}] * (DELTAS - 1 if finish_reason == "stop" else 0)]
     chunks = [
-        {"choices": [{"index": 0, "delta": message, "finish_reason": None}]},
+        *({"choices": [{"index": 0, "delta": delta, "finish_reason": None}]} for delta in deltas),
         {"choices": [{"index": 0, "delta": {}, "finish_reason": finish_reason}]},
         {"choices": [], "usage": USAGE},
     ]
@@ -57,7 +61,7 @@ class Connection(asyncio.Protocol):
 
 
 async def main():
-    server = await asyncio.get_running_loop().create_server(Connection, "127.0.0.1", 0)
+    server = await asyncio.get_running_loop().create_server(Connection, "127.0.0.1", 0, backlog=1024)
     print(server.sockets[0].getsockname()[1], flush=True)
     await server.serve_forever()
 

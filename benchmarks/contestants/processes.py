@@ -30,13 +30,20 @@ PEERS = {
         OPENAI,
     ],
 }
+AGENTOS = [
+    *PEERS["agno"],
+    "agno[os]",
+    "aiosqlite==0.22.1",
+    "psycopg[binary]==3.3.11",
+    "uvicorn[standard]==0.58.0",
+]
 # No contestant sees the caller's keys, proxies or settings.
 ENVIRONMENT = {name: os.environ[name] for name in ("PATH", "HOME", "LANG") if name in os.environ}
 
 
 def install(peer):
     """Each peer has an environment of its own, with its bytecode compiled."""
-    folder, packages = CACHE / peer, PEERS[peer]
+    folder, packages = CACHE / peer, PEERS.get(peer, AGENTOS)
     mark = folder / "installed"
     if not mark.exists() or mark.read_text() != str(packages):
         print(f"Installing {peer} in {folder}", file=sys.stderr)
@@ -55,8 +62,10 @@ def install(peer):
 
 
 @contextmanager
-def instant_model():
-    with subprocess.Popen([sys.executable, HERE / "instant_model.py"], stdout=subprocess.PIPE) as process:
+def instant_model(deltas=1):
+    with subprocess.Popen(
+        [sys.executable, HERE / "instant_model.py", str(deltas)], stdout=subprocess.PIPE
+    ) as process:
         try:
             yield f"http://127.0.0.1:{int(process.stdout.readline())}/v1"
         finally:

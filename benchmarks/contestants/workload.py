@@ -6,11 +6,15 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 
+def expected_reply(a, b, number):
+    return f"It is {a + b}. I have seen {number} questions and {number} results."
+
+
 def turn(say, conversation, number):
     """One turn with one tool call. The reply proves that the tool ran and that all history was sent."""
     a, b = random.randrange(1000), random.randrange(1000)
     reply = say(conversation, f"What is {a} plus {b}?")
-    if reply != (expected := f"It is {a + b}. I have seen {number} questions and {number} results."):
+    if reply != (expected := expected_reply(a, b, number)):
         raise AssertionError(f"Expected {expected!r} and got {reply!r}")
 
 
