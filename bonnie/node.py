@@ -143,7 +143,7 @@ class Node:
             if self.is_leader:
                 leader_jobs.run_pending()
             if self.is_leader and self.is_started and unstarted is None:
-                log.info("This process owns the journal in %s", self._journal.folder)
+                log.info("This process leads the journal in %s", self._journal.folder)
                 disk.warn(self._journal.folder)
                 unstarted = list(self._runtime.services.values())
                 for seconds, job in self._runtime.leader_jobs:

@@ -94,7 +94,7 @@ class Finding:
 
 
 class Service(Protocol):
-    """Work that only the journal's owner does. It may be started again after a stop."""
+    """Work that only the leader does. It may be started again after a stop."""
 
     def start(self) -> None:
         """Return at once; the work goes on in daemon threads."""

@@ -226,7 +226,7 @@ class Input:
     request_id: str = ""
     trace: Json | None = None
     task_id: str = ""
-    redelivered_by_broker: bool = False  # a new owner leaves its turn until it is released
+    redelivered_by_broker: bool = False  # a new leader leaves its turn until it is released
 
 
 @dataclass(frozen=True)

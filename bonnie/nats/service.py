@@ -1,4 +1,4 @@
-"""Keeps a channel connected for as long as this process owns the journal."""
+"""Keeps a channel connected for as long as this process leads the journal."""
 
 import logging
 import threading

@@ -1,4 +1,4 @@
-"""Background work of a channel that is not worth saving: courtesies, and loops that only the owner runs."""
+"""Background work of a channel that is not worth saving: courtesies, and loops that only the leader runs."""
 
 import logging
 import threading

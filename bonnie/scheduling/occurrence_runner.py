@@ -1,4 +1,4 @@
-"""Takes each occurrence from `pending` to its end. Only the journal's owner runs one."""
+"""Takes each occurrence from `pending` to its end. Only the leader runs one."""
 
 import logging
 import threading
@@ -102,7 +102,7 @@ class OccurrenceRunner:
             if reason := self._attempt(schedule, fire):
                 self._retry_until_saved(fire, lambda tx, saved: replace(saved, state="failed", error=reason))
         except Unavailable:
-            pass  # the next owner finds the occurrence as it was last saved
+            pass  # the next leader finds the occurrence as it was last saved
         self._wake()
 
     def _attempt(self, schedule: Schedule, fire: Fire) -> str:

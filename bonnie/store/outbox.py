@@ -9,7 +9,7 @@ from bonnie.store.transaction import ReadTransaction, Scan, Transaction, dumps
 from bonnie.values import Destination, Json, drop_empty, new_id
 
 TOPIC = "outbox"
-ENDED_TOPIC = "posted"  # rung with the ID of a run when one of its posts is sent or refused
+ENDED_TOPIC = "posted"  # notified with the ID of a run when one of its posts is sent or refused
 
 # A `root` opens a hand-off. `settled` tells how a question ended, so that its buttons can go.
 PostKind = Literal["reply", "question", "failure", "notice", "root", "settled", "file"]

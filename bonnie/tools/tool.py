@@ -136,7 +136,7 @@ class Tool:
 
 @runtime_checkable
 class ToolSet(Protocol):
-    """Several tools from one source. Asked at each turn, in the owner; `close()` is optional."""
+    """Several tools from one source. Asked at each turn, in the leader; `close()` is optional."""
 
     def tools(self) -> Sequence[Tool]: ...
 

@@ -147,7 +147,7 @@ class Channel(Platform):
                 )
 
     def in_owner(self, name: str, step: Callable[[Stop], object]) -> None:
-        """Have the journal's owner call `step` over and over."""
+        """Have the leader call `step` over and over."""
         self.runtime.services[name] = RetryingLoop(name, step, self.ignore)
 
     def checked(self, destination: Destination) -> Destination:

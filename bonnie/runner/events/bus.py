@@ -1,4 +1,4 @@
-"""Rings and live events inside one process. The journal is the truth; these only wake readers."""
+"""Notifications and live events inside one process. The journal is the truth; these only wake readers."""
 
 import threading
 import time
@@ -38,7 +38,7 @@ class Subscription(Wakeup):
 
 
 class EventBus:
-    """A topic is a run's ID, rung with its last `seq`, or a word that a listener has chosen."""
+    """A topic is a run's ID, notified with its last `seq`, or a word that a listener has chosen."""
 
     def __init__(self) -> None:
         self.relay: Callable[[tuple[str, str] | LiveEvent], None] | None = None  # to other processes
@@ -54,7 +54,7 @@ class EventBus:
         self._recent_bytes = 0
 
     def listen(self, topic: str, listener: Callable[[str], None]) -> Callable[[], None]:
-        """The listener runs on the ringing thread and must be quick. Returns what ends it."""
+        """The listener runs on the notifying thread and must be quick. Returns what ends it."""
         with self._lock:
             self._listeners[topic] = [*self._listeners[topic], listener]
 

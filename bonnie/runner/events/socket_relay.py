@@ -1,4 +1,4 @@
-"""Carries rings and live events between the processes on one journal, over a local socket.
+"""Carries notifications and live events between the processes on one journal, over a local socket.
 
 Nothing depends on it for correctness: a line that is lost costs a wait for the next poll.
 """
@@ -54,7 +54,7 @@ def leader_answers(folder: Path) -> bool:
 
 
 class Relay:
-    """The owner's end listens and passes every line on; the others each hold one connection to it."""
+    """The leader's end listens and passes every line on; the others each hold one connection to it."""
 
     def __init__(self, folder: Path, bus: EventBus, *, listening: bool) -> None:
         self._bus = bus

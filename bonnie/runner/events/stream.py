@@ -24,7 +24,7 @@ from bonnie.store.transaction import ReadTransaction
 from bonnie.values import Event
 
 PAGE = 500  # records read at a time, so that a long replay holds little memory
-POLL_SECONDS = 3  # covers a lost ring
+POLL_SECONDS = 3  # covers a lost notification
 PACE_SECONDS = 0.025  # lets deltas gather, so that many go out in one write
 
 

@@ -135,7 +135,7 @@ class Process:
         self._listener.close()
 
     def is_steady(self, seconds: float) -> bool:
-        """Whether a server owns the journal, has survived its last commit, and has been heard out."""
+        """Whether a server leads the journal, has survived its last commit, and has been heard out."""
         with self.changed:
             if (line := self._await_birth()) is None:
                 return False

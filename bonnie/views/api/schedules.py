@@ -20,7 +20,7 @@ TriggerAuthorizer = Callable[[Principal, str], bool]
 def mount_schedules(
     mount_context: MountContext, schedules: Iterable[Schedule], trigger_authorizer: TriggerAuthorizer | None
 ) -> None:
-    """Also for an agent with none, whose owner must fail what its former schedules left unfinished."""
+    """Also for an agent with none, whose leader must fail what its former schedules left unfinished."""
     if trigger_authorizer is not None and not callable(trigger_authorizer):
         raise ConfigError("trigger_authorizer is not usable. Give a function of (principal, name).")
     clock = Clock(mount_context.runtime, schedules, partial(_locate, mount_context))
