@@ -1,437 +1,54 @@
-"""The SQLite file: connections, migrations and group commit."""
+"""`Journal`: the one database that holds an agent's state, whichever backend stores it."""
 
-import atexit
-import logging
-import os
-import sqlite3
-import threading
-import time
-import weakref
-from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from queue import SimpleQueue
-from typing import Any
 
-from sqlite_utils import Database
-
-from bonnie.errors import ConfigError, JournalUnavailable
-from bonnie.store import sqlite_members
-from bonnie.store.locks import DatabasePins, WriteLock
-from bonnie.store.sqlite_members import Member as Member
+from bonnie.store.backend import VERSION as VERSION
+from bonnie.store.backend import Member as Member
+from bonnie.store.sqlite import SqliteBackend
 from bonnie.store.transaction import ReadTransaction, Transaction
-
-log = logging.getLogger("bonnie")
-
-MIGRATIONS = {
-    int(path.name[:3]): path for path in sorted(Path(__file__).parent.glob("store/migrations/sqlite/*.sql"))
-}
-VERSION = max(MIGRATIONS)
-BUSY_SECONDS = 5  # how long a lock held by a foreign program is waited out
-WRITE_SECONDS = 10  # how long a writer waits for its turn
-MIGRATION_SECONDS = 600  # how long another process may take to migrate the file
-GROUP_SECONDS = 0.02  # how long a group takes new members before it commits
-URGENT_SHARE = 4  # urgent writers take all turns but one in this many, so that turns still end
-READERS = 8
-
-# The other error codes mean a mistake in a statement, which no waiting would cure.
-_FAULTS = {
-    getattr(sqlite3, f"SQLITE_{name}")
-    for name in (
-        "BUSY",
-        "CANTOPEN",
-        "CORRUPT",
-        "FULL",
-        "IOERR",
-        "NOMEM",
-        "NOTADB",
-        "PERM",
-        "PROTOCOL",
-        "READONLY",
-    )
-}
-
-
-class _Group:
-    """The transactions that share one commit."""
-
-    def __init__(self) -> None:
-        self.began = time.monotonic()
-        self.open = threading.Lock()  # held until the group has ended
-        self.open.acquire()
-        self.error: BaseException | None = None
 
 
 class Journal:
-    """A folder's `journal.db`. Nothing is opened before the first use."""
-
-    is_shared = False  # whether every member claims runs, and not only the leader
+    """Nothing is opened before the first use. While it cannot be used, `JournalUnavailable` is raised."""
 
     def __init__(self, folder: Path, *, create: bool = True) -> None:
+        self.backend = SqliteBackend(folder, create=create)
         self.folder = folder
-        self.path = folder / "journal.db"
+        self.name = self.backend.name  # says where it is, and holds no secret
+        self.is_shared = self.backend.is_shared  # whether every member claims runs, and not only the leader
         self.on_commit: Callable[[str, str], None] = lambda topic, value: None
-        self._create = create
-        self._reset()
-        _journals.add(self)
-
-    def _reset(self) -> None:
-        self._mutex = threading.Lock()
-        self._opening = threading.Lock()
-        self._writing = False
-        self._waiting: deque[threading.Lock] = deque()
-        self._urgent: deque[threading.Lock] = deque()
-        self._turns_passed = 0
-        self._group: _Group | None = None
-        self._writer: Database | None = None
-        self._pins: DatabasePins | None = None  # set while the journal is open
-        self._has_logged_loss = False
-        self._reading = 0
-        self._idle_readers: list[Database] = []
-        self._reader_slots: SimpleQueue[None] = SimpleQueue()  # a semaphore, in C
-        for _ in range(READERS):
-            self._reader_slots.put(None)
 
     def open(self) -> None:
-        """Create or migrate the file. Raises `ConfigError` if it cannot be used."""
-        with self._opening:
-            if self._pins:
-                return
-            if not self._create and not self.path.is_file():
-                raise ConfigError(f"There is no journal in {self.folder}. Name its folder with --journal.")
-            try:
-                self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-                if self.path.exists():
-                    self._refuse_newer()
-                self.folder.chmod(0o700)
-                self._write_lock = WriteLock(self.folder)
-                db = self._connect()
-                try:
-                    self._migrate(db)
-                    self._pins = DatabasePins(self.path)
-                except BaseException:
-                    db.close()
-                    raise
-                self._idle_readers.append(db)
-            except (OSError, sqlite3.Error) as error:
-                raise ConfigError(
-                    f"The journal in {self.folder} cannot be used: {getattr(error, 'strerror', error)}."
-                    " Set BONNIE_JOURNAL to a writable folder of its own."
-                ) from None
+        """Create or migrate the tables. Raises `ConfigError` if the journal cannot be used."""
+        self.backend.open()
 
     def close(self) -> None:
         """Close the connections that are not in use. The next use opens new ones."""
-        with self._opening, self._mutex:
-            self._close_idle()
-            if self._writing or self._reading or self._pins is None or self._pins.displaced():
-                return
-            self._pins.close()
-            self._pins = None
-            # If this is the last connection of any process, SQLite folds the log into the file as it closes.
-            with suppress(sqlite3.Error), closing_database(self.path) as connection:
-                connection.execute("PRAGMA user_version").fetchall()
-
-    def _close_idle(self) -> None:
-        while self._idle_readers:
-            self._idle_readers.pop().close()
-        if self._writer is not None and not self._writing:
-            self._writer.close()
-            self._writer = None
-
-    def join(self) -> Member:
-        self._require_open()
-        return Member(self.folder, self.check_files)
-
-    def live_members(self, db: ReadTransaction) -> set[str]:
-        return sqlite_members.live_members(self.folder)
-
-    def check_files(self) -> None:
-        """Raises `JournalUnavailable` if what this process writes would not be found after a restart."""
-        with self._opening:
-            name = self._pins and self._pins.displaced()
-        if name:
-            cause = f"The journal's file {name} was deleted or replaced while in use. Restart the server."
-            if not self._has_logged_loss:
-                log.error("%s Its folder is %s.", cause, self.folder)
-            self._has_logged_loss = True
-            raise JournalUnavailable(cause)
+        self.backend.close()
 
     def check_health(self) -> None:
         """Raises `JournalUnavailable` with the cause, if no input could be saved. It waits for no writer."""
-        if self._pins is None:
-            try:
-                self.open()
-            except ConfigError:
-                raise JournalUnavailable("The journal cannot be opened. The server's log says why.") from None
-        self.check_files()
-        if (holder := self._write_lock.holder()) and holder[1] > WRITE_SECONDS:
-            raise self._blocked()
+        self.backend.check_health()
 
-    def _blocked(self) -> JournalUnavailable:
-        if (holder := self._write_lock.holder()) and holder[1] > 1:
-            return JournalUnavailable(
-                f"The process {holder[0]} has held the journal's write lock for {holder[1]:.0f} seconds."
-                " If it is stopped, continue it or kill it."
-            )
-        return JournalUnavailable(f"The journal was too busy to be written within {WRITE_SECONDS} seconds.")
+    def join(self) -> Member:
+        return self.backend.join()
 
-    @contextmanager
-    def read(self) -> Iterator[ReadTransaction]:
+    def live_members(self, db: ReadTransaction) -> set[str]:
+        return self.backend.live_members(db)
+
+    def read(self) -> AbstractContextManager[ReadTransaction]:
         """A snapshot. Keep it short and never nest two: there are only a few connections."""
-        self._reader_slots.get()
-        with self._mutex:
-            self._reading += 1
-            db = self._idle_readers.pop() if self._idle_readers else None
-        try:
-            self._require_open()
-            db = db or self._reconnect()
-            db.conn.execute("BEGIN")
-            self._check_version(db)
-            yield ReadTransaction(db)
-        except sqlite3.Error as error:
-            if db is not None:
-                db.close()
-                db = None
-            raise _translated(error) from None
-        finally:
-            try:
-                if db is not None:
-                    db.conn.rollback()
-                    with self._mutex:
-                        self._idle_readers.append(db)
-            finally:
-                with self._mutex:
-                    self._reading -= 1
-                self._reader_slots.put(None)
+        return self.backend.read()
 
     @contextmanager
     def transaction(self, *, urgent: bool = False, run_id: str = "") -> Iterator[Transaction]:
-        """Leaves the block only when its changes are on disk; otherwise raises, with none saved.
+        """Leaves the block only when its changes are on disk.
 
-        Threads take turns on one connection, each in a savepoint, and the last of a group commits
-        for all. An `urgent` one, such as a webhook's acknowledgement waits for, passes the others.
+        An `urgent` one, such as a webhook's acknowledgement waits for, passes this process's other writers.
         """
-        self._require_open()
-        deadline = time.monotonic() + WRITE_SECONDS
-        self._acquire_writer(urgent, deadline)
-        group = None
-        try:
-            self._require_open()  # it may have been closed just before the turn was taken
-            joining = self._group is not None
-            group = self._group or self._begin(deadline)
-            db = self._writer
-            assert db is not None
-            tx = Transaction(db)
-            if joining:
-                db.execute("SAVEPOINT member")
-            try:
-                yield tx
-                tx.flush()
-            except BaseException as error:
-                if joining and db.conn.in_transaction and not _is_fault(error):
-                    db.execute("ROLLBACK TO member")
-                else:
-                    self._end(group, error)
-                raise
-        except sqlite3.Error as error:
-            if _is_fault(error) and self._group is not None:
-                self._end(self._group, error)
-            raise _translated(error) from None
-        finally:
-            self._release_writer()
-            if group is not None:
-                # Even a refusal waits: it may rest on what an earlier member has yet to commit.
-                with group.open:
-                    pass
-        if group.error is not None:
-            raise JournalUnavailable(f"The journal cannot be written: {str(group.error).rstrip('.')}.")
+        with self.backend.transaction(urgent=urgent, run_id=run_id) as tx:
+            yield tx
         for topic, value in tx.notifications:
             self.on_commit(topic, value)
-
-    def backup(self, target: Path) -> None:
-        """Write a consistent copy while others go on writing."""
-        with self.read() as db, closing_database(target) as copy:
-            db._db.conn.backup(copy)
-
-    def _require_open(self) -> None:
-        if self._pins is None:
-            self.open()
-
-    def _reconnect(self) -> Database:
-        self.check_files()  # or SQLite would make an empty file in a deleted one's place
-        return self._connect()
-
-    def _connect(self) -> Database:
-        connection = sqlite3.connect(
-            self.path, BUSY_SECONDS, isolation_level=None, check_same_thread=False, cached_statements=256
-        )
-        db = Database(connection, execute_plugins=False)
-        db.execute("PRAGMA synchronous = FULL")
-        db.execute("PRAGMA secure_delete = ON")  # erased conversations and spent tokens leave no trace
-        db.execute("PRAGMA journal_size_limit = 8388608")
-        db.execute("PRAGMA cache_size = -512")
-        return db
-
-    def _refuse_newer(self) -> None:
-        with closing_database(self.path) as connection:
-            version = connection.execute("PRAGMA user_version").fetchone()[0]
-        if version > VERSION:
-            raise ConfigError(self._newer(version))
-
-    def _check_version(self, db: Database) -> None:
-        if (version := db.execute("PRAGMA user_version").fetchall()[0][0]) > VERSION:
-            raise JournalUnavailable(self._newer(version))
-
-    def _newer(self, version: int) -> str:
-        return (
-            f"The journal in {self.folder} has format {version}, newer than this Bonnie's {VERSION}."
-            " Upgrade Bonnie."
-        )
-
-    def _migrate(self, db: Database) -> None:
-        if _pragma(db, "user_version") == VERSION and _pragma(db, "journal_mode") == "wal":
-            return  # without the lock, so that a stopped writer holds up no start
-        if not self._write_lock.acquire(time.monotonic() + MIGRATION_SECONDS):
-            raise ConfigError(str(self._blocked()))
-        try:
-            version = _pragma(db, "user_version")
-            _pragma(db, "journal_mode = WAL")
-            if steps := [path.read_text() for number, path in MIGRATIONS.items() if number > version]:
-                script = "\n".join(steps)
-                db.conn.executescript(f"BEGIN IMMEDIATE;{script}\nPRAGMA user_version={VERSION};COMMIT;")
-            _pragma(db, "user_version")  # a read, which makes the log's files
-        finally:
-            self._write_lock.release()
-
-    def _acquire_writer(self, urgent: bool, deadline: float) -> None:
-        queue, turn = self._urgent if urgent else self._waiting, threading.Lock()
-        turn.acquire()
-        with self._mutex:
-            if not self._writing:
-                self._writing = True
-                return
-            queue.append(turn)
-        try:
-            if not turn.acquire(timeout=max(deadline - time.monotonic(), 0)):
-                raise self._blocked()
-        except BaseException:  # also Ctrl-C
-            with self._mutex:
-                if is_queued := turn in queue:
-                    queue.remove(turn)
-            if not is_queued:  # the turn came at the same moment
-                self._release_writer()
-            raise
-
-    def _release_writer(self) -> None:
-        group = self._group
-        if group is not None and time.monotonic() - group.began <= GROUP_SECONDS:
-            with self._mutex:
-                if self._wake_next():  # it joins the group, and sees to the commit
-                    return
-        try:
-            if group is not None:
-                self._commit_group(group)
-        finally:
-            with self._mutex:
-                self._writing = self._wake_next()
-
-    def _wake_next(self) -> bool:
-        if not self._urgent and not self._waiting:
-            return False
-        self._turns_passed += 1
-        is_urgent = self._urgent and (self._turns_passed % URGENT_SHARE or not self._waiting)
-        (self._urgent if is_urgent else self._waiting).popleft().release()
-        return True
-
-    def _commit_group(self, group: _Group) -> None:
-        try:
-            self._commit()
-            self.check_files()
-        except BaseException as error:
-            self._end(group, error)
-            if not isinstance(error, sqlite3.Error | JournalUnavailable):
-                raise
-        else:
-            self._end(group, None)
-
-    def _begin(self, deadline: float) -> _Group:
-        self.check_files()
-        try:
-            if not self._write_lock.acquire(deadline):
-                raise self._blocked()
-        except OSError as error:
-            raise JournalUnavailable(f"The journal cannot be locked: {error.strerror}.") from None
-        group = self._group = _Group()
-        try:
-            db = self._writer = self._writer or self._connect()
-            db.conn.execute("BEGIN IMMEDIATE")
-            self._check_version(db)
-        except BaseException as error:
-            self._end(group, error)
-            raise
-        return group
-
-    def _commit(self) -> None:
-        """Every commit passes here, which is how the crash harness finds them."""
-        assert self._writer is not None
-        self._writer.execute("COMMIT")
-
-    def _end(self, group: _Group, error: BaseException | None) -> None:
-        if error is not None and self._writer is not None:
-            with suppress(sqlite3.Error):
-                self._writer.conn.rollback()
-            if _is_fault(error):
-                self._writer.close()
-                self._writer = None
-        group.error = error
-        self._group = None
-        self._write_lock.release()
-        group.open.release()
-
-
-@contextmanager
-def closing_database(path: Path) -> Iterator[sqlite3.Connection]:
-    connection = sqlite3.connect(path, BUSY_SECONDS)
-    try:
-        yield connection
-    finally:
-        connection.close()
-
-
-def _pragma(db: Database, text: str) -> Any:
-    return db.execute(f"PRAGMA {text}").fetchall()[0][0]
-
-
-def _is_fault(error: BaseException) -> bool:
-    return getattr(error, "sqlite_errorcode", 0) & 0xFF in _FAULTS
-
-
-def _translated(error: sqlite3.Error) -> Exception:
-    return JournalUnavailable(f"The journal cannot be used: {error}.") if _is_fault(error) else error
-
-
-_journals: weakref.WeakSet[Journal] = weakref.WeakSet()
-_inherited: list[object] = []
-
-
-def _close_all() -> None:
-    for journal in _journals:
-        journal.close()
-
-
-def _close_connections() -> None:
-    for journal in _journals:
-        with journal._mutex:
-            journal._close_idle()
-
-
-def _forget_all() -> None:
-    for journal in _journals:
-        _inherited.append(journal._writer)  # closing it here would roll back the parent's transaction
-        journal._reset()
-
-
-# An SQLite connection must not cross a fork.
-os.register_at_fork(before=_close_connections, after_in_child=_forget_all)
-atexit.register(_close_all)

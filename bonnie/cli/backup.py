@@ -8,7 +8,8 @@ import click
 
 from bonnie.cli.journals import journal_option
 from bonnie.errors import JournalUnavailable
-from bonnie.journal import Journal, closing_database
+from bonnie.journal import Journal
+from bonnie.store import sqlite_upkeep
 
 
 @click.command()
@@ -39,9 +40,7 @@ def _write(journal: Journal, file: Path) -> None:
     with tempfile.TemporaryDirectory(prefix=".bonnie-backup-", dir=file.parent) as folder:
         copy = Path(folder, "journal.db")
         copy.touch(0o600)
-        journal.backup(copy)
-        with closing_database(copy) as connection:
-            connection.execute("PRAGMA journal_mode = DELETE")  # one file, readable on read-only media
+        sqlite_upkeep.backup(journal.backend, copy)
         copy.replace(file)
     descriptor = os.open(file.parent, os.O_RDONLY)
     try:

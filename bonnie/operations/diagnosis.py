@@ -13,7 +13,7 @@ from bonnie.operations import disk
 from bonnie.operations.wording import duration, plural
 from bonnie.protocols import ChatModel, Finding, Prompt
 from bonnie.runner.events.socket_relay import leader_answers
-from bonnie.store import outbox, rejections
+from bonnie.store import outbox, rejections, sqlite_upkeep
 from bonnie.threads import Stop
 from bonnie.values import Message
 
@@ -34,7 +34,7 @@ def of_journal(journal: Journal) -> Iterator[Finding]:
             f"{place} is not a writable folder.", "Set BONNIE_JOURNAL to a writable folder of its own."
         )
         return
-    if journal.path.exists():
+    if journal.backend.path.exists():
         yield from _contents(journal)
     else:
         yield Finding(f"The journal will be made in {folder} at the first start.")
@@ -43,21 +43,19 @@ def of_journal(journal: Journal) -> Iterator[Finding]:
 
 def _contents(journal: Journal) -> Iterator[Finding]:
     try:
+        if damage := sqlite_upkeep.damage(journal.backend):
+            remedy = "Restore a backup; `bonnie backup --help` says how."
+            yield Finding(f"{journal.backend.path} is damaged: {damage}", remedy)
+            return
         with journal.read() as db:
-            (verdict,) = db.one("PRAGMA quick_check(1)")
             posts, refusals = outbox.backlog(db), rejections.counted(db)
     except BonnieError as error:
         yield Finding(
             str(error), "If the file is damaged, restore a backup; `bonnie backup --help` says how."
         )
         return
-    if verdict != "ok":
-        yield Finding(
-            f"{journal.path} is damaged: {verdict}", "Restore a backup; `bonnie backup --help` says how."
-        )
-        return
     serving = "A server owns it." if leader_answers(journal.folder) else "No server is running on it."
-    yield Finding(f"{journal.path} is sound. {serving}")
+    yield Finding(f"{journal.backend.path} is sound. {serving}")
     for channel, state, count, oldest in posts:
         if (age := time.time() - oldest) > 60 or state == "failed":
             text = f"{plural(count, 'post')} to {channel}: {state}, the oldest for {duration(age)}."

@@ -3,23 +3,20 @@
 The keys of their inputs stay, so that a webhook delivered again is still known as a duplicate.
 """
 
-import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Any
 
 from bonnie.errors import Conflict
-from bonnie.journal import BUSY_SECONDS, Journal
+from bonnie.journal import Journal
 from bonnie.scheduling import progress
-from bonnie.store import attachments, inbox, nats_tasks, occurrences, outbox, rejections, runs
+from bonnie.store import attachments, inbox, nats_tasks, occurrences, outbox, rejections, runs, sqlite_upkeep
 from bonnie.store.runs import RunRow
 from bonnie.store.transaction import ReadTransaction, Transaction
 from bonnie.tools.sandbox.workspace import remove_workspace
 
 BATCH = 25  # conversations to a commit, so that a server's own writes never wait long
-CHECKPOINT_SECONDS = 10
 _UNSWEPT = "unswept"  # a fact: the erased runs whose workspaces may still be on disk
 
 IN_PROGRESS = "work in progress"
@@ -101,32 +98,8 @@ def _prune_occurrences(journal: Journal, before: float, erased_runs: set[str], *
 
 
 def purge_deleted_data(journal: Journal, *, vacuum: bool) -> None:
-    """Take erased text off the disk.
-
-    SQLite zeroes what it deletes, but the old pages stay until the write-ahead log is emptied. It also
-    leaves a stray copy of a row now and then, when it moves one between pages; only a vacuum removes those.
-    """
-    if vacuum:
-        _between_commits(journal, "VACUUM")
-    deadline = time.monotonic() + CHECKPOINT_SECONDS
-    while _between_commits(journal, "PRAGMA wal_checkpoint(TRUNCATE)")[0]:
-        if time.monotonic() > deadline:
-            raise Conflict(
-                "A long read, such as a backup, keeps the erased text on the disk for now."
-                " When it has ended, `bonnie prune --older-than 9999d` clears it."
-            )
-        time.sleep(0.2)
-
-
-def _between_commits(journal: Journal, statement: str) -> Any:
-    """For what no transaction can hold. A server's writers queue behind it, where they would time out."""
-    with journal.transaction() as tx:
-        tx.execute("COMMIT")
-        tx.execute("PRAGMA busy_timeout = 200")  # so that a long reader does not hold the writers up too
-        result = tx.one(statement)
-        tx.execute(f"PRAGMA busy_timeout = {BUSY_SECONDS * 1000}")
-        tx.execute("BEGIN IMMEDIATE")
-    return result
+    """Take erased text off the disk."""
+    sqlite_upkeep.purge_deleted_data(journal.backend, vacuum=vacuum)
 
 
 def _old_roots(journal: Journal, before: float) -> Iterator[list[str]]:

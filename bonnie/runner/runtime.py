@@ -8,13 +8,13 @@ from dataclasses import replace
 from bonnie.errors import NotFound
 from bonnie.journal import Journal
 from bonnie.protocols import Service
+from bonnie.runner.auth_failures import AuthFailureCounter
 from bonnie.runner.config import RunnerConfig
 from bonnie.runner.events.bus import EventBus
 from bonnie.runner.executor import Executor
 from bonnie.runner.health import Health
 from bonnie.runner.state.admission import Admitted, admit
 from bonnie.store import inbox, outbox, runs
-from bonnie.store.rejections import AuthFailureCounter
 from bonnie.store.transaction import Transaction
 from bonnie.values import Input, Run, new_id
 

@@ -11,20 +11,11 @@ from typing import Any, Literal
 from bonnie import wire
 from bonnie.errors import BadRequest, ConfigError
 from bonnie.scheduling.times import Timetable
+from bonnie.store.occurrences import Fire as Fire
 from bonnie.values import APP, Destination, Principal
 
 MAX_NAME = 200
 MAX_DISPATCHES = 1000
-
-
-@dataclass(frozen=True)
-class Fire:
-    """One firing, as `prepare` and `run` are told of it. `kind` is `cron`, `manual` or `external`."""
-
-    name: str
-    id: str
-    scheduled_at: datetime
-    kind: str
 
 
 @dataclass(frozen=True)

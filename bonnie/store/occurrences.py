@@ -6,12 +6,21 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
-from bonnie.scheduling.definitions import Fire
 from bonnie.store import inbox
 from bonnie.store.transaction import ReadTransaction, Transaction, dumps
 from bonnie.values import Json
 
 UNFINISHED = ("pending", "running", "waiting")
+
+
+@dataclass(frozen=True)
+class Fire:
+    """One firing, as `prepare` and `run` are told of it. `kind` is `cron`, `manual` or `external`."""
+
+    name: str
+    id: str
+    scheduled_at: datetime
+    kind: str
 
 
 @dataclass(frozen=True)

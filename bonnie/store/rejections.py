@@ -1,19 +1,13 @@
 """What came in and was not admitted, kept within bounds so that the trace can say why."""
 
-import threading
-from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
-from bonnie.errors import BonnieError
-from bonnie.journal import Journal
 from bonnie.redaction import scrub
 from bonnie.store.transaction import ReadTransaction, Scan, Transaction
 
 KEPT = 5000
-SAVE_SECONDS = 1
 
 # By the HTTP status that the caller got.
 API_REFUSALS = {
@@ -84,35 +78,3 @@ def counted(db: ReadTransaction) -> list[Rejection]:
 def erase(tx: Transaction, addresses: Sequence[str]) -> None:
     for address in addresses:
         tx.execute("DELETE FROM turned_away WHERE address = ?", (address,))
-
-
-class AuthFailureCounter:
-    """Counts requests with a bad signature. However many come, they cost one commit a second."""
-
-    def __init__(self, journal: Journal) -> None:
-        self._journal = journal
-        self._lock = threading.Lock()
-        self._unsaved: Counter[tuple[str, str]] = Counter()
-        self._is_resting = False
-
-    def count(self, channel: str, reason: str) -> None:
-        """`reason` must come from a fixed few, since each is a row for good."""
-        with self._lock:
-            self._unsaved[channel, reason] += 1
-            if self._is_resting:
-                return
-            self._is_resting = True
-        self._save()
-
-    def _save(self) -> None:
-        with self._lock:
-            counts, self._unsaved = self._unsaved, Counter()
-            self._is_resting = bool(counts)
-        if not counts:
-            return
-        timer = threading.Timer(SAVE_SECONDS, self._save)
-        timer.daemon = True
-        timer.start()
-        with suppress(BonnieError), self._journal.transaction() as tx:
-            for (channel, reason), count in counts.items():
-                add_count(tx, channel, reason, count)

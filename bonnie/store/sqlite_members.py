@@ -13,7 +13,7 @@ from bonnie.store.locks import OpenFile
 FOLDER = "members"
 
 
-class Member:
+class LockFileMember:
     def __init__(self, folder: Path, check_files: Callable[[], None]) -> None:
         self.id = f"{os.getpid()}-{os.urandom(4).hex()}"
         self._folder = folder

@@ -1,15 +1,11 @@
 """What a reader or a writer of the journal holds: a snapshot, or a transaction."""
 
 import json
-import sqlite3
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from pydantic_core import to_jsonable_python
-from sqlite_utils import Database
-
-from bonnie import clock
 
 _encoder = json.JSONEncoder(
     ensure_ascii=False,
@@ -77,6 +73,17 @@ class Scan:
         return contains(f"'/' || {address} || '/'", "'/' || ? || '/'")
 
 
+class Cursor(Protocol):
+    @property
+    def rowcount(self) -> int: ...
+
+    def fetchall(self) -> list[Any]: ...
+
+
+class Connection(Protocol):
+    def execute(self, sql: str, parameters: Sequence[Any], /) -> Cursor: ...
+
+
 class Row(Protocol):
     def save(self, tx: "Transaction") -> None: ...
 
@@ -84,15 +91,15 @@ class Row(Protocol):
 class ReadTransaction:
     """One consistent view of the journal."""
 
-    def __init__(self, db: Database) -> None:
-        self._db = db
-        self.now = clock.now()
+    def __init__(self, connection: Connection, now: float) -> None:
+        self.connection = connection
+        self.now = now
 
-    def execute(self, sql: str, parameters: Sequence[Any] = ()) -> sqlite3.Cursor:
-        return self._db.execute(sql, parameters)
+    def execute(self, sql: str, parameters: Sequence[Any] = ()) -> Cursor:
+        return self.connection.execute(sql, parameters)
 
     def all(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
-        return self._db.execute(sql, parameters).fetchall()
+        return self.connection.execute(sql, parameters).fetchall()
 
     def one(self, sql: str, parameters: Sequence[Any] = ()) -> Any:
         """The only row, or None."""
@@ -107,8 +114,8 @@ class ReadTransaction:
 class Transaction(ReadTransaction):
     """Changes that are saved together or not at all. No network call or user's code runs in one."""
 
-    def __init__(self, db: Database) -> None:
-        super().__init__(db)
+    def __init__(self, connection: Connection, now: float) -> None:
+        super().__init__(connection, now)
         self.rows: dict[str, Row] = {}  # loaded once, changed in memory, saved by `flush`
         self.notifications: dict[tuple[str, str], None] = {}
 

@@ -1,15 +1,15 @@
-import itertools
 import sqlite3
 import stat
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import closing, nullcontext, suppress
 
 import pytest
 from support import until
 
 from bonnie import ConfigError
-from bonnie.journal import MIGRATIONS, VERSION, Journal
+from bonnie.journal import VERSION, Journal
+from bonnie.store.sqlite import MIGRATIONS
 
 
 def test_journal_is_private_wal_and_fully_synced(tmp_path):
@@ -61,9 +61,11 @@ def test_file_that_is_no_journal_is_named(make_agent, tmp_path):
 
 def test_waiting_writers_share_a_commit_and_a_failing_one_spoils_no_other(tmp_path, monkeypatch):
     journal = Journal(tmp_path)
-    commits, commit = itertools.count(), Journal._commit
-    monkeypatch.setattr(Journal, "_commit", lambda journal: (next(commits), commit(journal)))
-    monkeypatch.setattr("bonnie.journal.GROUP_SECONDS", 60)
+    monkeypatch.setattr("bonnie.store.sqlite.GROUP_SECONDS", 60)
+    commits = []
+    monkeypatch.setattr(
+        "bonnie.store.backend.commit_observers", [lambda name: nullcontext(commits.append(name))]
+    )
     inside = threading.Event()
 
     def write(number):
@@ -71,7 +73,7 @@ def test_waiting_writers_share_a_commit_and_a_failing_one_spoils_no_other(tmp_pa
             tx.set_meta(str(number), number)
             inside.set()
             if number == 0:
-                until(lambda: len(journal._waiting) == 9)
+                until(lambda: len(journal.backend._waiting) == 9)
             if number % 3 == 1:
                 raise ValueError
 
@@ -82,4 +84,4 @@ def test_waiting_writers_share_a_commit_and_a_failing_one_spoils_no_other(tmp_pa
         first.result()
     with journal.read() as db:
         assert sorted(int(name) for (name,) in db.all("SELECT name FROM facts")) == [0, 2, 3, 5, 6, 8, 9]
-    assert next(commits) == 1
+    assert len(commits) == 1

@@ -6,11 +6,12 @@ from contextlib import closing
 
 import pytest
 
-from bonnie.journal import MIGRATIONS, Journal
+from bonnie.journal import Journal
 from bonnie.runner.state import lifecycle
 from bonnie.runner.state.admission import admit
 from bonnie.store import inbox, nats_tasks, occurrences, runs
 from bonnie.store.records import Question
+from bonnie.store.sqlite import MIGRATIONS
 from bonnie.values import Input, Limits
 
 

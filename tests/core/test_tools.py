@@ -2,6 +2,7 @@ import itertools
 import logging
 import sys
 import threading
+from contextlib import nullcontext
 from datetime import date
 from typing import Annotated, Literal
 
@@ -11,7 +12,6 @@ from support import until
 
 from bonnie import Limits, ToolContext, ToolError, tool
 from bonnie.errors import ContextOverflow
-from bonnie.journal import Journal
 from bonnie.runner.turn import compaction
 from bonnie.testing import ScriptedModel, call, last_said
 from bonnie.values import ToolCall
@@ -163,12 +163,13 @@ def test_concurrent_turns_are_bounded(serve):
 def test_one_tool_turn_costs_five_commits_and_logs_one_line(serve, monkeypatch, caplog):
     api = serve("warm", call("divide", a=1), "ok", tools=[divide])
     api.say("first")
-    changes, commit = [], Journal._commit  # a commit that changed no row writes nothing to the disk
-    count = lambda journal: changes.append(journal._writer.conn.total_changes)  # noqa: E731
-    monkeypatch.setattr(Journal, "_commit", lambda journal: (count(journal), commit(journal)))
+    commits = []
+    monkeypatch.setattr(
+        "bonnie.store.backend.commit_observers", [lambda name: nullcontext(commits.append(name))]
+    )
     caplog.set_level(logging.INFO, "bonnie")
     run_id = api.say("private words")["run_id"]
-    assert len(set(changes)) == 5
+    assert len(commits) == 5
     (line,) = until(lambda: [each for each in caplog.messages if run_id in each])
     assert "channel=http state=completed steps=2 input_tokens=20" in line
     assert "private" not in caplog.text

@@ -194,7 +194,7 @@ def test_short_foreign_lock_fails_nothing(gunicorn):
 
 
 def test_long_foreign_lock_refuses_input_and_fails_no_run(gunicorn):
-    source = APP + "    import bonnie.journal; bonnie.journal.BUSY_SECONDS = 0.1\n"
+    source = APP + "    import bonnie.store.sqlite; bonnie.store.sqlite.BUSY_SECONDS = 0.1\n"
     server = gunicorn(source, "--threads", "8")
     api = server.start()
     run_id = api.begin("work")

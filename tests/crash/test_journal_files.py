@@ -7,7 +7,7 @@ import sqlite3
 import subprocess
 import sys
 import threading
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -16,6 +16,7 @@ from support import BIN, until
 
 from bonnie.errors import JournalUnavailable
 from bonnie.journal import Journal
+from bonnie.store import sqlite_upkeep
 
 APP = """
     import os, sys, time
@@ -123,9 +124,7 @@ def assert_refuses_and_says_why(api):
 def test_displaced_journal_acknowledges_nothing(serve, how):
     api = serve("hello")
     api.say("hi")
-    Journal(Path("journal")).backup(Path("backup.db"))
-    with closing(sqlite3.connect("backup.db")) as db:
-        db.execute("PRAGMA journal_mode = DELETE")
+    sqlite_upkeep.backup(Journal(Path("journal")).backend, Path("backup.db"))
     DISPLACEMENTS[how]()
     assert_refuses_and_says_why(api)
 
@@ -182,7 +181,7 @@ def stopped_writer():
 @pytest.mark.slow
 def test_stopped_writer_is_named_and_outlasted(gunicorn):
     api = gunicorn(
-        APP + "    import bonnie.journal; bonnie.journal.WRITE_SECONDS = 1.5\n", "--threads", "8"
+        APP + "    import bonnie.store.sqlite; bonnie.store.sqlite.WRITE_SECONDS = 1.5\n", "--threads", "8"
     ).start()
     api.say("hi")
     with stopped_writer() as pid:
@@ -199,7 +198,7 @@ def test_writer_interrupted_in_the_queue_holds_up_nobody(tmp_path):
         with journal.transaction() as tx:
             tx.set_meta("first", 1)
             inside.set()
-            until(lambda: journal._waiting)
+            until(lambda: journal.backend._waiting)
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
             interrupted.wait(30)
 

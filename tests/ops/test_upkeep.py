@@ -82,7 +82,7 @@ def test_delete_leaves_no_stray_copy_in_pages_that_were_shared(tmp_path):
     for run in made[2::2]:
         erasure.delete(journal, run.id)
     bonnie("runs", "delete", made[0].id)
-    left = set(re.findall(r"<(run-\d+)>", journal.path.read_text("latin-1")))
+    left = set(re.findall(r"<(run-\d+)>", journal.backend.path.read_text("latin-1")))
     assert left == {run.id for run in made[1::2] if run.response}
 
 
@@ -147,12 +147,12 @@ def test_files_that_an_interrupted_delete_left_go_with_the_next(serve, tmp_path,
 
 
 def test_delete_says_when_a_reader_keeps_the_text_on_disk(serve, tmp_path, monkeypatch):
-    monkeypatch.setattr(erasure, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr("bonnie.store.sqlite_upkeep.CHECKPOINT_SECONDS", 0)
     run_id = serve(last_said).say("zebra")["run_id"]
     with closing(sqlite3.connect("journal/journal.db")) as reader:
         reader.execute("BEGIN").execute("SELECT * FROM runs").fetchall()
         said = bonnie("runs", "delete", run_id, status=1)
-    monkeypatch.setattr(erasure, "CHECKPOINT_SECONDS", 30)
+    monkeypatch.setattr("bonnie.store.sqlite_upkeep.CHECKPOINT_SECONDS", 30)
     bonnie(*said.split("`")[1].split()[1:])
     assert holders(tmp_path, "zebra") == []
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from sqlite_utils import Database
 
+from bonnie import clock
 from bonnie.errors import ModelError
 from bonnie.runner.state.transcript import Transcript, open_calls
 from bonnie.store import inbox, outbox, runs
@@ -27,7 +28,7 @@ def snapshot(journal: Path) -> Iterator[ReadTransaction]:
     """Read-only and brief, so that it never repairs or checkpoints the file on a server's behalf."""
     address = f"{(journal / 'journal.db').absolute().as_uri()}?mode=ro"
     with closing(sqlite3.connect(address, 30, isolation_level=None, uri=True)) as connection:
-        db = ReadTransaction(Database(connection, execute_plugins=False))
+        db = ReadTransaction(Database(connection, execute_plugins=False), clock.now())
         db.execute("BEGIN")
         yield db
 

@@ -1,5 +1,6 @@
 """The server that gets killed: an ordinary agent, with its commits and tool calls watched."""
 
+import itertools
 import json
 import os
 import signal
@@ -15,8 +16,8 @@ from werkzeug.serving import WSGIRequestHandler, make_server
 
 from bonnie.agent import Bonnie
 from bonnie.api import Caller
-from bonnie.journal import Journal
 from bonnie.runner.config import ToolExecution
+from bonnie.store.backend import commit_observers
 from bonnie.testing import probes
 from bonnie.testing.crash.process import CALLER_HEADER, ServerSpec
 from bonnie.threads import spawn
@@ -37,28 +38,21 @@ class Watcher:
             self._line.sendall(json.dumps({"event": event, **facts}, default=str).encode() + b"\n")
 
     def watch_commits(self) -> None:
-        commit, begin = Journal._commit, Journal._begin
-        number, changes_before = self._order.commits_so_far, 0
+        numbers = itertools.count(self._order.commits_so_far + 1)
 
-        def watched_begin(journal: Journal, deadline: float) -> Any:
-            nonlocal changes_before
-            group = begin(journal, deadline)
-            if journal.folder == self._order.journal:
-                changes_before = _changes(journal)
-            return group
-
-        def watched_commit(journal: Journal) -> None:
-            nonlocal number
-            if journal.folder != self._order.journal or _changes(journal) == changes_before:
-                return commit(journal)
+        @contextmanager
+        def observe(journal_name: str) -> Iterator[None]:
+            if journal_name != str(self._order.journal):
+                yield
+                return
             with self._committing:
-                number += 1
+                number = next(numbers)
                 self.tell("commit")
                 self._die_at(f"before {number}")
-                commit(journal)
-                return self._die_at(f"after {number}")
+                yield
+                self._die_at(f"after {number}")
 
-        Journal._begin, Journal._commit = watched_begin, watched_commit  # type: ignore[method-assign,assignment]
+        commit_observers.append(observe)
 
     def _die_at(self, point: str) -> None:
         if point == self._order.kill_point:
@@ -99,11 +93,6 @@ class Watcher:
                 with self._committing:
                     self.tell("pong", is_leader=is_leader(), modules=list(filter(_is_library, imported)))
         die()
-
-
-def _changes(journal: Journal) -> int:
-    assert journal._writer is not None
-    return int(journal._writer.conn.total_changes)
 
 
 def _is_library(name: str) -> bool:

@@ -1,0 +1,69 @@
+"""What a database must provide to hold a journal."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from pathlib import Path
+from typing import Protocol
+
+from bonnie.store.transaction import ReadTransaction, Transaction
+
+
+def migrations(database: str) -> dict[int, Path]:
+    """The schema's changes for `sqlite` or `postgres`, in order, by the format that each leads to."""
+    folder = Path(__file__).parent / "migrations" / database
+    return {int(path.name[:3]): path for path in sorted(folder.glob("*.sql"))}
+
+
+VERSION = max(migrations("sqlite"))
+
+
+def newer_format(name: str, version: int) -> str:
+    return f"The journal in {name} has format {version}, newer than this Bonnie's {VERSION}. Upgrade Bonnie."
+
+
+class Member(Protocol):
+    """One process's membership of a journal. Once it has died, it never lives again."""
+
+    id: str
+
+    def is_alive(self) -> bool: ...
+
+    def try_lead(self) -> bool:
+        """Take the lead if it is free, and say whether this member has it."""
+
+    def resign(self) -> None: ...
+
+    def leave(self) -> None: ...
+
+
+class Backend(Protocol):
+    """`Journal` documents these."""
+
+    name: str
+    is_shared: bool
+
+    def open(self) -> None: ...
+
+    def close(self) -> None: ...
+
+    def check_health(self) -> None: ...
+
+    def join(self) -> Member: ...
+
+    def live_members(self, db: ReadTransaction) -> set[str]: ...
+
+    def read(self) -> AbstractContextManager[ReadTransaction]: ...
+
+    def transaction(self, *, urgent: bool, run_id: str) -> AbstractContextManager[Transaction]: ...
+
+
+# For tests and the crash harness. Each is given the journal's name, and wraps each commit that changes rows.
+commit_observers: list[Callable[[str], AbstractContextManager[None]]] = []
+
+
+@contextmanager
+def observed_commit(name: str) -> Iterator[None]:
+    with ExitStack() as stack:
+        for observe in commit_observers:
+            stack.enter_context(observe(name))
+        yield

@@ -1,0 +1,73 @@
+"""Checks, copies and compacts a SQLite journal's file, also while a server uses it."""
+
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from sqlite_utils import Database
+
+from bonnie.errors import Conflict
+from bonnie.store.sqlite import BUSY_SECONDS, MIGRATIONS, SqliteBackend, closing_database
+
+CHECKPOINT_SECONDS = 10
+
+
+def damage(backend: SqliteBackend) -> str:
+    """What is wrong with the file or its tables, or nothing."""
+    with backend.reader() as db, closing(Database(memory=True, execute_plugins=False)) as fresh:
+        if (verdict := db.execute("PRAGMA quick_check(1)").fetchall()[0][0]) != "ok":
+            return str(verdict)
+        fresh.executescript("\n".join(path.read_text() for path in MIGRATIONS.values()))
+        missing = sorted(_schema_parts(fresh) - _schema_parts(db))
+    return f"it lacks {missing[0]}" if missing else ""
+
+
+def _schema_parts(db: Database) -> set[str]:
+    columns = {f"the column {table.name}.{each.name}" for table in db.tables for each in table.columns}
+    return columns | {f"the index {each.name}" for table in db.tables for each in table.indexes}
+
+
+def backup(backend: SqliteBackend, target: Path) -> None:
+    """Write a consistent copy, as one file that can be read on read-only media."""
+    with backend.reader() as db, closing_database(target) as copy:
+        db.conn.backup(copy.conn)
+        copy.disable_wal()
+
+
+def purge_deleted_data(backend: SqliteBackend, *, vacuum: bool) -> None:
+    """Take erased text off the disk.
+
+    SQLite zeroes what it deletes, but the old pages stay until the write-ahead log is emptied. It also
+    leaves a stray copy of a row now and then, when it moves one between pages; only a vacuum removes those.
+    """
+    if vacuum:
+        with _between_commits(backend) as db:
+            db.vacuum()
+    deadline = time.monotonic() + CHECKPOINT_SECONDS
+    while _checkpoint_is_blocked(backend):
+        if time.monotonic() > deadline:
+            raise Conflict(
+                "A long read, such as a backup, keeps the erased text on the disk for now."
+                " When it has ended, `bonnie prune --older-than 9999d` clears it."
+            )
+        time.sleep(0.2)
+
+
+def _checkpoint_is_blocked(backend: SqliteBackend) -> Any:
+    with _between_commits(backend) as db:
+        return db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()[0][0]
+
+
+@contextmanager
+def _between_commits(backend: SqliteBackend) -> Iterator[Database]:
+    """For what no transaction can hold. A server's writers queue behind it, where they would time out."""
+    with backend.transaction() as tx:
+        db = tx.connection
+        assert isinstance(db, Database)
+        db.execute("COMMIT")
+        db.execute("PRAGMA busy_timeout = 200")  # so that a long reader does not hold the writers up too
+        yield db
+        db.execute(f"PRAGMA busy_timeout = {BUSY_SECONDS * 1000}")
+        db.execute("BEGIN IMMEDIATE")
