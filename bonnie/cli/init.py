@@ -8,6 +8,7 @@ from pathlib import Path
 
 import click
 
+from bonnie.cli import hosts
 from bonnie.cli.terminal import echo
 from bonnie.errors import ConfigError
 from bonnie.gunicorn import SETTINGS
@@ -68,9 +69,11 @@ ENV_EXAMPLE = """\
 # Callers from other machines need this as a bearer token. Make one with: openssl rand -hex 32
 # BONNIE_API_TOKEN=
 
+# A folder, or a postgresql:// URL on a host that wipes its disk.
 # BONNIE_JOURNAL=.bonnie
 """
 GUNICORN_COMMENT = "# Read by plain `gunicorn app:app`. Each stream and each blocking call holds a thread.\n"
+LOCAL_REQUIREMENT = ". It names a path that a host cannot reach: read it before you deploy."
 SUGGESTED_MODEL = "anthropic/claude-sonnet-5-6"
 
 
@@ -84,14 +87,17 @@ def _provider(model: str) -> Provider:
     return PROVIDERS[prefix.lower()]
 
 
-def _files(model: str) -> dict[str, str]:
+def _hosting_files(host: str) -> dict[str, str]:
+    settings = "".join(f"{name} = {value!r}\n" for name, value in SETTINGS.items()).replace("'", '"')
+    return {"gunicorn.conf.py": GUNICORN_COMMENT + settings} | hosts.files(host)
+
+
+def _agent_files(model: str) -> dict[str, str]:
     example = SUGGESTED_MODEL if model == "demo" else model
     provider = _provider(example)
     variables = [provider.key_variable, *([] if provider.base_url else [provider.url_variable])]
-    settings = "".join(f"{name} = {value!r}\n" for name, value in SETTINGS.items()).replace("'", '"')
     return {
         "instructions.md": INSTRUCTIONS,
-        "gunicorn.conf.py": GUNICORN_COMMENT + settings,
         ".env.example": ENV_EXAMPLE.format(model=example, key_variable="=\n# ".join(variables)),
         ".gitignore": GITIGNORE,
         "app.py": APP.replace("MODEL_NAME", json.dumps(model)),  # last, so that a failed try can be repeated
@@ -118,21 +124,26 @@ def _write_new(path: Path, text: str) -> bool:
 @click.command()
 @click.argument("folder", metavar="[DIR]", default=".", type=click.Path(file_okay=False, path_type=Path))
 @click.option("--model", metavar="PROVIDER/NAME", default="demo", help="[default: demo, which needs no key]")
-def init(folder: Path, model: str) -> None:
+@click.option("--host", type=click.Choice(hosts.HOSTS), help="Add a platform's file, to an old project too.")
+def init(folder: Path, model: str, host: str | None) -> None:
     """Write a small agent into DIR. No file is ever overwritten."""
-    files = _files(model)
-    if os.path.lexists(folder / "app.py"):
+    is_new = not os.path.lexists(folder / "app.py")
+    files = _hosting_files(host or "") | (_agent_files(model) if is_new else {})
+    if not is_new and not host:
         raise ConfigError(f"{folder / 'app.py'} exists, so nothing was written. Name a new folder.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for name, text in files.items():
             if _write_new(folder / name, text):
-                echo(f"Wrote {folder / name}")
+                is_local = name == "requirements.txt" and text.startswith("#")
+                echo(f"Wrote {folder / name}" + (LOCAL_REQUIREMENT if is_local else ""))
             else:
                 advice = " Add .bonnie/ and .env to it." if name == ".gitignore" else ""
                 echo(f"Kept your {folder / name}.{advice}")
     except OSError as error:
         raise ConfigError(f"{error.filename} cannot be written: {error.strerror}.") from None
+    if not is_new:
+        return
     echo("\nNext:")
     if folder != Path():
         echo(f"  cd {shlex.quote(str(folder))}")

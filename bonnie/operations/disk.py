@@ -7,7 +7,10 @@ from pathlib import Path
 log = logging.getLogger("bonnie")
 
 MOUNTS = Path("/proc/self/mountinfo")
-REMEDY = "Set BONNIE_JOURNAL to a folder on a local disk that lasts, or runs and replies will be lost."
+REMEDY = (
+    "Set BONNIE_JOURNAL to a postgresql:// URL (pip install 'bonnie[postgres]'),"
+    " or to a folder on a local disk that lasts, or runs and replies will be lost."
+)
 
 # Those whose root disk is made afresh for each deployment, by a variable that each sets.
 _PLATFORMS = {
@@ -16,6 +19,7 @@ _PLATFORMS = {
     "RENDER": "Render",
     "RAILWAY_PROJECT_ID": "Railway",
     "FLY_APP_NAME": "Fly.io",
+    "KUBERNETES_SERVICE_HOST": "Kubernetes",
 }
 _NETWORK = ("nfs", "nfs4", "cifs", "smb3", "fuse.sshfs", "fuse.gcsfuse", "fuse.s3fs")
 

@@ -1,0 +1,137 @@
+"""What `bonnie init` writes for hosting platforms. The platforms themselves are not reached."""
+
+import json
+import os
+import shlex
+import signal
+import tomllib
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+import requests
+import yaml
+from client_support import bonnie
+from support import BIN, ROOT, until
+
+from bonnie.cli import hosts
+from bonnie.gunicorn import SETTINGS
+from bonnie.operations import disk
+from bonnie.version import VERSION
+
+APP = """
+import time
+from pathlib import Path
+from bonnie import Bonnie
+from bonnie.testing import ScriptedModel, call
+
+def pay() -> str:
+    with open("paid", "a") as ledger:
+        ledger.write("once")
+    while not Path("go").exists():
+        time.sleep(0.01)
+    return "Paid."
+
+script = lambda prompt: prompt.messages[-1].text if prompt.messages[-1].role == "tool" else call("pay")
+app = Bonnie(model=ScriptedModel(script), tools=[pay]).create_app()
+"""
+
+
+def recipe(host):
+    """The shell command that the platform runs, and the seconds between its SIGTERM and its SIGKILL."""
+    files = hosts.files(host)
+    image = shlex.join(json.loads(files["Dockerfile"].rpartition("CMD ")[2]))
+    if host == "render":
+        (service,) = yaml.safe_load(files["render.yaml"])["services"]
+        return f"exec {service['startCommand']}", service["maxShutdownDelaySeconds"]
+    if host == "railway":
+        return f"exec {image}", json.loads(files["railway.json"])["deploy"]["drainingSeconds"]
+    if host == "fly":
+        settings = tomllib.loads(files["fly.toml"])
+        assert settings["kill_signal"] == "SIGTERM"
+        return f"exec {image}", settings["kill_timeout"]
+    if host == "heroku":
+        return f". ./.profile; {files['Procfile'].strip().removeprefix('web: ')}", 30
+    if host == "cloud-run":
+        (container,) = yaml.safe_load(files["service.yaml"])["spec"]["template"]["spec"]["containers"]
+        return f"{container['env'][0]['name']}={shlex.quote(container['env'][0]['value'])} exec {image}", 10
+    pod = next(yaml.safe_load_all(files["kubernetes.yaml"]))["spec"]["template"]["spec"]
+    pause = pod["containers"][0]["lifecycle"]["preStop"]["exec"]["command"][1]
+    return f"exec {image}", pod["terminationGracePeriodSeconds"] - int(pause)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("host", hosts.HOSTS)
+def test_a_stop_lets_a_running_tool_finish(gunicorn, host):
+    bonnie("init", "--host", host)
+    with open("gunicorn.conf.py", "a") as settings:
+        settings.write(
+            "when_ready = lambda server: print('grace', server.cfg.graceful_timeout, flush=True)\n"
+        )
+    command, seconds = recipe(host)
+    server = gunicorn(APP, env={"PATH": f"{BIN}:{os.environ['PATH']}", "PORT": "0", "DATABASE_URL": "kept"})
+    server.command = ["sh", "-c", command.partition(" --bind")[0] + " --bind 127.0.0.1:0"]
+    api = server.start()
+    assert int(server.log.partition("grace ")[2].split()[0]) < seconds
+    run_id = api.begin("Pay")
+    until(Path("paid").exists)
+    with requests.Session() as router:  # its idle connection must not hold the stop up
+        router.get(f"{api.base}/health", timeout=30)
+        (os.killpg if host == "heroku" else os.kill)(server.process.pid, signal.SIGTERM)
+        until(lambda: "Handling signal: term" in server.log)
+        Path("go").touch()
+        assert server.process.wait(20) == 0
+    assert server.start().settled(run_id)["response"] == "Paid."
+    assert Path("paid").read_text() == "once"
+    assert Path("kept").exists() == (host == "heroku")
+
+
+def test_a_platform_is_added_to_a_project_and_nothing_else():
+    Path("app.py").write_text("mine")
+    Path("Procfile").write_text("mine")
+    assert "Kept your Procfile" in bonnie("init", "--host", "fly").stdout
+    written = "Dockerfile Procfile app.py fly.toml gunicorn.conf.py requirements.txt .dockerignore"
+    assert set(os.listdir()) == set(written.split())
+    assert Path("app.py").read_text() == Path("Procfile").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("origin", "line"),
+    [
+        (None, f"./vendor/bonnie-{VERSION}-py3-none-any.whl[postgres]"),
+        ({"url": "file:///src/bonnie"}, "bonnie[postgres] @ file:///src/bonnie"),
+        (
+            {"url": "https://git.example/b.git", "vcs_info": {"vcs": "git", "commit_id": "abc"}},
+            "bonnie[postgres] @ git+https://git.example/b.git@abc",
+        ),
+    ],
+)
+def test_requirements_name_where_bonnie_came_from(monkeypatch, origin, line):
+    Path("bonnie-1.dist-info").mkdir()
+    if origin:
+        Path("bonnie-1.dist-info/direct_url.json").write_text(json.dumps(origin))
+    monkeypatch.setattr(metadata, "distribution", lambda name: metadata.Distribution.at("bonnie-1.dist-info"))
+    said = bonnie("init").stdout
+    last = Path("requirements.txt").read_text().splitlines()[-1]
+    assert last == line
+    assert ("cannot reach" in said) == ("https:" not in line)
+
+
+def test_idle_connections_outlast_a_routers():
+    settings = {}
+    exec((ROOT / "gunicorn.conf.py").read_text(), settings)
+    assert settings["keepalive"] == SETTINGS["keepalive"] > 90
+
+
+@pytest.mark.parametrize(
+    "variable",
+    ["DYNO", "K_SERVICE", "RENDER", "RAILWAY_PROJECT_ID", "FLY_APP_NAME", "KUBERNETES_SERVICE_HOST"],
+)
+def test_a_wiped_disk_draws_a_warning_with_the_remedy(monkeypatch, caplog, variable):
+    monkeypatch.setenv(variable, "1")
+    disk.warn(Path("/journal"))
+    assert "discards at each deployment" in caplog.text and "postgresql://" in caplog.text
+
+
+def test_version_is_a_flag_too():
+    assert bonnie("--version").stdout == bonnie("version").stdout != ""
