@@ -278,6 +278,11 @@ def _explain(cause: Exception, place: str) -> Exception:
         return BrokerUnavailable(
             f"The NATS broker at {place} is at its limit of connections. Raise its max_connections."
         )
+    if isinstance(cause, ConnectionResetError | BrokenPipeError):  # a reset can discard the broker's reason
+        return BrokerUnavailable(
+            f"The NATS broker at {place} hung up at once, so it may be at its limit of connections."
+            " Raise its max_connections."
+        )
     if isinstance(cause, ssl.SSLCertVerificationError):
         return ConfigError(
             f"The certificate of the NATS broker at {place} is not trusted:"

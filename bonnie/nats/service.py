@@ -108,7 +108,8 @@ class Subscriber:
             fault, _, remedy = str(error).rpartition(". ")
             yield Finding(fault or remedy, remedy)
         except BrokerUnavailable as error:
-            yield Finding(str(error), "Start the broker, or correct NATS_URL.")
+            fault, _, remedy = str(error).partition(" Raise ")
+            yield Finding(fault, f"Raise {remedy}" if remedy else "Start the broker, or correct NATS_URL.")
 
 
 def inspect_subscriptions(line: Connection, *subjects: str) -> Finding:

@@ -1,4 +1,5 @@
 import os
+import signal
 import socket
 
 import pexpect
@@ -41,6 +42,8 @@ def terminal():
                 encoding="utf-8",
                 timeout=90,
                 dimensions=(30, 120),
+                # A test run in the background inherits an ignored SIGINT.
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
         )
         return children[-1]

@@ -77,12 +77,12 @@ def test_an_ascii_locale_reads_utf_8():
 import os, pathlib
 from bonnie import redaction, settings
 from bonnie.threads import Stop
-from bonnie.tools import confined, shell
+from bonnie.tools.sandbox import paths, shell
 settings.load_env()
 assert settings.setting(None, "SHOP") == os.environb[b"SHOP"].decode() == "caf\xe9"
 settings.secret(None, "SHOP_TOKEN")
 assert redaction.scrub(os.environ["SHOP"] + os.environ["SHOP_TOKEN"]) == "caf\xe9[redacted]"
-with confined.Root(pathlib.Path(), ("/workspace",)).locate("\xe9.txt") as place:
+with paths.Root(pathlib.Path(), ("/workspace",)).locate("\xe9.txt") as place:
     place.replace(b"found", None)
 output = shell.run(["/bin/cat", "\xe9.txt"], {"A": "\xe9"}, ".", shell.Bounds(30, 512, 9, 1), Stop())
 assert output.text == "found", ascii(output)

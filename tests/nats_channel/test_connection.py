@@ -109,7 +109,8 @@ def test_a_brokers_connection_limit_is_named(make_broker, make_agent, connect):
     broker = make_broker("max_connections: 1")
     connect(broker.url)
     make_agent(channels=[channel := api(url=broker.url)])
-    assert {"limit of connections" in faults(channel) or faults(channel) for _ in range(50)} == {True}
+    for found in {faults(channel) for _ in range(50)}:  # the broker's refusal races with its hang-up
+        assert found.endswith("limit of connections. Raise its max_connections.")
 
 
 def test_a_websocket_url(make_broker, round_trip):

@@ -50,7 +50,9 @@ def test_the_outcome_of_an_expiry_is_published(ask, results):
     assert take(results)["response"] == "Done."
 
 
-def test_a_withdrawn_question_is_published_as_cancelled(ask, results):
+def test_a_withdrawn_question_gives_no_result(ask, plain, results):
     run, _ = ask()
     run.cancel()
-    assert take(results)["state"] == "cancelled"
+    plain.publish("shop.tasks", {"version": 1, "task_id": "later", "text": "Hello"})
+    assert take(results)["task_id"] == "later"
+    assert results.empty()

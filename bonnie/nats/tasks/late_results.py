@@ -1,6 +1,6 @@
 """Publishes the results of turns that no NATS message waits for.
 
-A task's question may be answered over HTTP or in the console, expire, or be withdrawn. The outcome of
+A task's question may be answered over HTTP or in the console, or expire. The outcome of
 what follows is saved in the outbox with its turn, and goes from there to the result subject.
 """
 

@@ -4,7 +4,7 @@ from bonnie.store import inbox, outbox
 from bonnie.store.inbox import InputRow
 from bonnie.store.outbox import Post, PostKind
 from bonnie.store.records import CallResult, CallStarted, Question, Record, read_records
-from bonnie.store.runs import RunRow
+from bonnie.store.runs import RunRow, RunState
 from bonnie.store.transaction import ReadTransaction, Transaction
 from bonnie.values import Destination, Json, Principal, drop_empty
 
@@ -44,7 +44,8 @@ def destination(place: Json) -> Destination:
 
 
 def send(tx: Transaction, run: RunRow, kind: PostKind, text: str, question: Json | None = None) -> None:
-    if task_id := _unattended_task(tx, run):
+    # By the task protocol, cancelling a run that waits gives no new result.
+    if run.state is not RunState.WAITING and (task_id := _unattended_task(tx, run)):
         _queue(tx, run, Destination(TASK_CHANNEL, task_id), kind, text, question, [])
     if not run.reply_to:
         return
