@@ -121,6 +121,10 @@ class Bonnie:
         app = Flask("bonnie.app", static_folder=None, root_path=str(Path.cwd()))
         app.extensions["bonnie.standalone"] = True
         app.register_blueprint(self.blueprint)
+        if self._mount_context.has_console:
+            from bonnie.views.console import lead_to_console
+
+            app.before_request(lead_to_console)
         return app
 
     def start(self) -> None:
@@ -291,7 +295,7 @@ class _Served:
     """An agent as gunicorn's hooks see it."""
 
     def __init__(self, agent: Bonnie) -> None:
-        self._node = agent._node
+        self._node, self._agent = agent._node, agent
         self.begin_stop, self.stop = self._node.begin_stop, self._node.stop
 
     def __eq__(self, other: object) -> bool:
@@ -300,6 +304,9 @@ class _Served:
     def boot(self, threads: int) -> None:
         streams.places.server_threads = threads
         self._node.start()
+        agent = self._agent
+        if agent._mount_context.has_console and agent._app and "bonnie.standalone" in agent._app.extensions:
+            log.info("The console is at /bonnie/console/.")
 
 
 def _as_limits(limits: Any) -> Limits:

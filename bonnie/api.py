@@ -62,6 +62,7 @@ class Sent:
     title: str = ""
     kind: str = ""
     claimed: Principal | None = None  # recorded, and never believed
+    once: str = ""  # the same text from the same caller under this token is admitted once
 
 
 class RunApi:
@@ -157,6 +158,8 @@ class RunApi:
             raise TooLarge(f"A message may carry {MAX_FILES} files, of {MAX_FILE_BYTES >> 20} MiB in all.")
         if sent.output_schema is not None:
             output.check_schema(sent.output_schema)
+        if sent.once:
+            place["key"] = _key("once", caller.principal.name, sent.once, place.get("run_id", ""), sent.text)
         return Input(
             channel=caller.channel,
             text=sent.text,

@@ -66,6 +66,24 @@ class Clock:
         with self._runtime.journal.read() as db:
             return [progress.report(db, each) for each in reversed(occurrences.newest(db, name, limit))]
 
+    def missed(self, name: str, count: int) -> list[datetime]:
+        """Those of the schedule's last times, newest first, at which the clock saved no firing."""
+        schedule, found = self.schedules[name], []
+        with self._runtime.journal.read() as db:
+            seen = db.get_meta(f"schedule:{name}") or {}
+            if not self.is_on or seen.get("times") != [schedule.cron, schedule.time_zone]:
+                return []
+            before = self.now() - GRACE
+            for _ in range(count):
+                moment = schedule.timetable.latest(before)
+                if moment is None or moment.timestamp() <= seen["since"]:
+                    break
+                fire_id = derived_id(name, moment)
+                if not (occurrences.find(db, fire_id) or occurrences.was_erased(db, fire_id)):
+                    found.append(moment)
+                before = moment - timedelta(seconds=1)
+        return found
+
     def trigger(
         self, name: str, *, id: str = "", scheduled_at: datetime | None = None, kind: str = ""
     ) -> Report:

@@ -2,43 +2,60 @@
 
 from dataclasses import dataclass
 
-from bonnie.store.records import read_records
+from bonnie.store.records import CallResult, CallTimedOut, Question, Verdict, read_records
 from bonnie.store.transaction import ReadTransaction
-from bonnie.values import Json, Principal
 
-_RECORDS_AHEAD = 50
+_RECORDS_AHEAD = 200
+_SUMMARIES = {
+    "happened": "Marked as done",
+    "again": "Run again",
+    "stop": "Stopped",
+    "unclear": "Not understood as an answer",
+    "expired": "Expired: nobody answered in time",
+}
 
 
 @dataclass
 class Settled:
-    question: Json
+    question: Question
     verdict: str = "withdrawn"
     by: str = ""
     text: str = ""
-    outcome: str = ""  # of a call that was let run: running, done or failed
+    outcome: str = ""  # of a call that was let run: running, timed out, done or failed
     result: str = ""
+
+    @property
+    def summary(self) -> str:
+        said = _SUMMARIES.get(self.verdict, self.verdict.capitalize())
+        return f"{said} by {self.by}." if self.by not in ("", "anonymous") else f"{said}."
 
 
 def settled(db: ReadTransaction, run_id: str, seq: int) -> Settled | None:
     """For a question that is no longer open, by the position of the record that asked it."""
-    records = read_records(db, run_id, seq - 1, seq + _RECORDS_AHEAD)
-    if not records or records[0].type != "suspend":
+    bodies = [record.body for record in read_records(db, run_id, seq - 1, seq + _RECORDS_AHEAD)]
+    if not bodies or not isinstance(question := bodies[0], Question):
         return None
-    found = Settled(records[0].data)
-    for record in records[1:]:
-        data = record.data
-        if record.type == "resume":
-            found.verdict, found.text = data["verdict"], data.get("text", "")
-            found.by = Principal.from_json(data["by"]).name if "by" in data else ""
-            # A subagent's call has its result in the subagent's run.
-            if found.verdict not in ("approved", "again") or "child" in found.question:
+    found = Settled(question)
+    for body in bodies[1:]:
+        # Parallel calls end in any order. Format 7 had none, and its questions name no call.
+        if question.call and getattr(body, "call", question.call) != question.call:
+            continue
+        match body:
+            case Verdict() if not found.outcome:
+                found.verdict, found.text = body.verdict, body.text
+                found.by = body.principal.name if body.by else ""
+                # A subagent's call has its result in the subagent's run.
+                if found.verdict not in ("approved", "again") or question.child or not question.tool:
+                    break
+                found.outcome = "running"
+            case CallTimedOut() if found.outcome:
+                found.outcome = "timed out"
                 break
-            found.outcome = "running" if "tool" in found.question else ""
-        elif record.type == "result":
-            if found.outcome:
-                found.outcome, found.result = "failed" if data.get("error") else "done", data.get("text", "")
-            break
-        elif record.type == "suspend":
-            found.outcome = ""
-            break
+            case CallResult():
+                if found.outcome:
+                    found.outcome, found.result = "failed" if body.error else "done", body.text
+                break
+            case Question():
+                found.outcome = ""
+                break
     return found

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from bonnie import wire
+from bonnie.operations.delays import delay_of
 from bonnie.operations.wording import dollars, duration, excerpt, plural
 from bonnie.store import inbox, outbox
 from bonnie.store.inbox import InputRow
 from bonnie.store.outbox import Post
-from bonnie.store.records import Question, Record, turn_marks
+from bonnie.store.records import CallTimedOut, Question, Record, TurnDeferred, last_of, turn_marks
 from bonnie.store.rejections import Rejection
 from bonnie.store.runs import RunRow
 from bonnie.store.transaction import ReadTransaction
@@ -24,11 +25,12 @@ PROBLEMS = (
     "ignored",
     "failed",
     "stalled",
+    "delayed",
     "waiting",
     "expired",
     "dropped",
 )
-UNDER_WAY = ("undelivered", "retrying", "stalled", "waiting", "queued", "running", "sending")
+UNDER_WAY = ("undelivered", "retrying", "stalled", "delayed", "waiting", "queued", "running", "sending")
 NO_LEADER = "No server is running on this journal. The work goes on when one starts."
 
 
@@ -134,8 +136,9 @@ def of_post(post: Post, has_leader: bool) -> Entry:
 
 def of_input(db: ReadTransaction, row: InputRow, run: RunRow, has_leader: bool) -> Entry:
     steps = [Step(row.created_at, "received", "" if row.kind == "message" else f"As {row.kind}.")]
+    steps += _opening(db, row, has_leader)
     if row.outcome is None:
-        steps.append(_progress(row, run, has_leader))
+        steps.append(_progress(db, row, run, has_leader))
     elif turn_id := row.outcome.get("turn_id"):
         marks = turn_marks(db, run.id, row.created_at)
         posts = outbox.of_turn(db, run.id, turn_id)
@@ -153,16 +156,35 @@ def of_input(db: ReadTransaction, row: InputRow, run: RunRow, has_leader: bool) 
         address=run.address,
         run_id=run.id,
         sender=Principal.from_json(row.body.get("principal")).name,
-        text=excerpt(row.body.get("text", "")),
+        text=excerpt(row.body.get("text", "")) + _answered(db, row),
         steps=steps,
     )
 
 
-def _progress(row: InputRow, run: RunRow, has_leader: bool) -> Step:
+def _answered(db: ReadTransaction, row: InputRow) -> str:
+    """What an answer was to, since "approved" alone says little."""
+    asked = last_of(db, row.run_id, Question.TYPE, before=row.created_at) if row.kind == "answer" else None
+    if asked is None:
+        return ""
+    question = Question.from_json(asked.data)
+    call = question.prompt.rpartition("\n")[2]
+    return f" — {excerpt(call if question.tool else question.prompt)}"
+
+
+def _opening(db: ReadTransaction, row: InputRow, has_leader: bool) -> list[Step]:
+    """Trouble with the post that opens the thread for a hand-off, which comes before its reply."""
+    if "/new-" not in row.body.get("reply_to", {}).get("target", ""):
+        return []
+    return [_delivery(post, has_leader) for post in outbox.stuck(db, row.run_id) if post.kind == "root"]
+
+
+def _progress(db: ReadTransaction, row: InputRow, run: RunRow, has_leader: bool) -> Step:
     if run.question:
         return Step(row.created_at, "waiting", f"Queued behind a question. {asked_of(run.question)}")
     if not has_leader:
         return Step(row.created_at, "stalled", NO_LEADER)
+    if delay := delay_of(db, run):
+        return Step(max(row.created_at, run.delayed_since or run.updated_at), "delayed", delay)
     if row.state == "queued":
         return Step(row.created_at, "queued", "Behind the work in progress in its conversation.")
     held_for = {
@@ -189,15 +211,28 @@ def _turn(row: InputRow, marks: Sequence[Record]) -> Iterator[Step]:
     yield Step(
         began_at, "ran", f"{duration(ended_at - began_at)}, {plural(spent.total_tokens, 'token')}{cost}"
     )
+    yield from _troubles([mark for mark in marks if began_at <= mark.time <= ended_at])
     if outcome["state"] != "waiting":
         yield Step(ended_at, outcome["state"], outcome.get("error", ""))
+
+
+def _troubles(marks: Sequence[Record]) -> Iterator[Step]:
+    """What a turn that has ended met on its way."""
+    for mark in marks:
+        match body := mark.body:
+            case TurnDeferred():
+                yield Step(mark.time, "deferred", f"It waited for the model: {body.cause}")
+            case CallTimedOut():
+                yield Step(mark.time, "timed out", f"A tool call passed its {duration(body.seconds)}.")
 
 
 def _question(row: InputRow, marks: Sequence[Record]) -> Iterator[Step]:
     if not (asked := (row.outcome or {}).get("question")):
         return
     question = Question.from_json(asked)
-    endings = (mark for mark in marks if mark.type != "turn" and mark.turn_id == question.turn_id)
+    endings = (
+        mark for mark in marks if mark.type in ("resume", "cancel") and mark.turn_id == question.turn_id
+    )
     if (ending := next(endings, None)) is None:
         yield Step(question.asked_at, "waiting", asked_of(question))
         return
@@ -255,7 +290,8 @@ def _delivery(post: Post, has_leader: bool) -> Step:
     if post.state == "dropped":
         return Step(at, "dropped", f"{what} was given up. {post.error}".strip())
     if post.state == "failed":
-        return Step(at, "undelivered", f"{what} failed: {post.error}", post.number)
+        tries = f" {post.attempts} times" if post.attempts > 1 else ""
+        return Step(at, "undelivered", f"{what} failed{tries}: {post.error}", post.number)
     if post.error:
         when = f"at {datetime.fromtimestamp(post.retry_at, UTC):%H:%M:%S} UTC"
         when = NO_LEADER if not has_leader else f"Next try: {when if post.retry_at > time.time() else 'now'}."

@@ -15,6 +15,7 @@ from bonnie.store.records import (
     ModelReply,
     Question,
     Record,
+    ReplyCutOff,
     StateChanged,
     TurnBegan,
     TurnDeferred,
@@ -39,14 +40,22 @@ class Call:
     id: str = ""
     timeout_seconds: float | None = None  # if it has timed out
     late_result: str | None = None  # what it returned after it was given up
+    late_error: bool = False
+    is_abandoned: bool = False  # it timed out, and its thread has not reported back
+    is_parallel: bool = False  # it ran side by side with another
     child_id: str = ""
     verdicts: list[tuple[str, str]] = field(default_factory=list)  # each with who gave it, if anyone
+    answers: list[tuple[str, str, str]] = field(default_factory=list)  # the question, the answer, and by whom
+
+    @property
+    def was_approved(self) -> bool:
+        return bool(self.verdicts) and self.verdicts[-1][0] in ("approved", "again")
 
 
 @dataclass
 class Item:
-    """`kind` is message or reply; or for a note, failed, cancelled, interrupted, retired, recovery,
-    deferred, clear or compaction."""
+    """`kind` is message, reply or partial (a reply that was cut off); or for a note, failed, cancelled,
+    interrupted, retired, recovery, deferred, clear or compaction."""
 
     seq: int
     time: float
@@ -104,6 +113,8 @@ def items(records: Sequence[Record]) -> list[Item]:
                 found.append(item)
             case StateChanged() if body.state in _NOTED_STATES:
                 found.append(replace(item, kind=body.state, text=body.error or body.reason))
+            case ReplyCutOff():
+                found.append(replace(item, text=body.text))
             case TurnDeferred():
                 found.append(replace(item, text=body.cause))
             case HistoryCleared():
@@ -121,23 +132,30 @@ class _Calls:
     def __init__(self) -> None:
         self.by_id: dict[str, Call] = {}
         self._asking: Call | None = None
+        self._prompt = ""
 
     def apply(self, body: Body | None, time: float) -> None:
         match body:
             case CallStarted() if call := self.by_id.get(body.call):
                 call.state, call.started_at, call.child_id = "running", time, body.child
+                together = [each for each in self.by_id.values() if each.state == "running"]
+                for each in together:
+                    each.is_parallel |= len(together) > 1
             case CallTimedOut() if call := self.by_id.get(body.call):
                 call.state, call.timeout_seconds = "timed out", body.seconds
+                call.is_abandoned, call.late_result = True, None
             case LateResult() if call := self.by_id.get(body.call):
-                call.late_result = body.text
+                call.late_result, call.late_error, call.is_abandoned = body.text, body.error, False
             case Question():
                 unfinished = (call for call in self.by_id.values() if call.state not in ("done", "failed"))
                 if call := self.by_id.get(body.call) or next(unfinished, None):
                     call.state = "waiting"
-                self._asking = call
+                self._asking, self._prompt = call, body.prompt
             case Verdict() if call := self._asking:
                 call.state = "running" if call.child_id else "pending"
                 call.verdicts.append((body.verdict, body.principal.name if body.by else ""))
+                if body.verdict == "answered":
+                    call.answers.append((self._prompt, body.text, body.principal.name))
             case CallResult() if call := self.by_id.get(body.call):
                 call.state, call.result = "failed" if body.error else "done", body.text
                 call.seconds = None if call.started_at is None else time - call.started_at

@@ -11,6 +11,7 @@ from bonnie.journal import Journal
 from bonnie.operations import steps
 from bonnie.operations.steps import Entry
 from bonnie.runner.events.socket_relay import leader_answers
+from bonnie.scheduling import progress
 from bonnie.store import inbox, outbox, rejections, runs
 from bonnie.store.transaction import ReadTransaction, Scan
 from bonnie.values import Run
@@ -118,7 +119,8 @@ def _explained(db: ReadTransaction, row: Any, has_leader: bool) -> Entry | None:
         return steps.of_rejection(row)
     if isinstance(row, outbox.Post):
         is_a_step = row.turn_id and inbox.any_ended_by(db, row.run_id, row.turn_id)
-        return None if is_a_step else steps.of_post(row, has_leader)
+        opens_its_thread = row.kind == "root" and row.run_id
+        return None if is_a_step or opens_its_thread else steps.of_post(row, has_leader)
     # Read again, so that the input and its run are of one moment.
     row, run = inbox.find(db, row.run_id, row.id), runs.find(db, row.run_id)
     return steps.of_input(db, row, run, has_leader) if row and run else None
@@ -141,3 +143,5 @@ def settle_post(journal: Journal, number: int, *, drop: bool) -> None:
         post = find_post(tx, number)
         if not (outbox.drop if drop else outbox.retry)(tx, number):
             raise Conflict(f"Post {number} has been {post.state} already.")
+        if not drop:
+            progress.reopen(tx, post.run_id)

@@ -114,6 +114,13 @@ def _records(db: ReadTransaction, run: RunRow, after: int) -> Iterator[Record]:
         yield from read_records(db, run.id, start, start + _RECORDS_A_READ)
 
 
+def reopen(tx: Transaction, run_id: str) -> None:
+    """After a post is retried: an occurrence that failed for want of it is under way again."""
+    for saved in occurrences.failed_with(tx, run_id):
+        if any(each.post and each.post.state == "pending" for each in report(tx, saved).progress):
+            occurrences.save(tx, replace(saved, state="running", error=""))
+
+
 def erase(tx: Transaction, run_id: str) -> None:
     """Before a run's inputs go: keep how its work ended, for an occurrence whose own end is not saved."""
     for saved in occurrences.unfinished(tx):

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from bonnie.store import inbox
-from bonnie.store.transaction import ReadTransaction, Transaction, dumps
+from bonnie.store.transaction import ReadTransaction, Transaction, contains, dumps
 from bonnie.values import Json
 
 UNFINISHED = ("pending", "running", "waiting")
@@ -66,6 +66,11 @@ def find(db: ReadTransaction, occurrence_id: str) -> Occurrence | None:
 
 def unfinished(db: ReadTransaction) -> list[Occurrence]:
     return _select(db, f"WHERE state IN {UNFINISHED} ORDER BY name, number")
+
+
+def failed_with(db: ReadTransaction, run_id: str) -> list[Occurrence]:
+    """The failed ones that dispatched work to this run."""
+    return _select(db, f"WHERE state = 'failed' AND {contains('work')}", (dumps(run_id),))
 
 
 def newest(db: ReadTransaction, name: str, limit: int) -> list[Occurrence]:

@@ -77,9 +77,6 @@ def _select(db: ReadTransaction, where: str, parameters: Sequence[Any] = ()) -> 
     return [_post(*row) for row in rows]
 
 
-select = _select  # for the console's run page
-
-
 def _post(channel: str, target: str, body: str, parts: str, receipts: str, unsure: float, *rest: Any) -> Post:
     names = ("number", "id", "run_id", "turn_id", "kind", "state", "attempts", "retry_at", "error")
     saved = json.loads(body)
@@ -273,14 +270,30 @@ def move(tx: Transaction, channel: str, old_target: str, new_target: str) -> Non
 
 
 def retry(tx: Transaction, number: int) -> bool:
-    """Try a failed or waiting post again now, from its first part without a receipt."""
+    """Try a failed or waiting post again now, from its first part without a receipt.
+
+    The posts that it makes no sense without go with it, in their first order.
+    """
+    post = by_number(tx, number)
+    if post is None or post.state not in ("pending", "failed"):
+        return False
+    together = [each for each in stuck(tx, post.run_id) if each.destination == post.destination]
+    opens_a_thread = post.run_id and any(each.kind == "root" for each in together)
+    for each in [post, *(together if opens_a_thread else ())]:
+        _requeue(tx, each)
+    # A question that was settled meanwhile must not be left with live buttons.
+    if post.kind == "question" and (verdict := settling(tx, post)) and verdict.state != "pending":
+        _update(tx, verdict, receipts="[]")
+        _requeue(tx, verdict)
     tx.notify(TOPIC)
-    return bool(
-        tx.execute(
-            "UPDATE posts SET state = 'pending', retry_at = 0, ended_at = NULL"
-            " WHERE number = ? AND state IN ('pending', 'failed')",
-            (number,),
-        ).rowcount
+    return True
+
+
+def _requeue(tx: Transaction, post: Post) -> None:
+    target = current_target(tx, post.destination.channel, post.destination.target)
+    tx.execute(
+        "UPDATE posts SET state = 'pending', retry_at = 0, ended_at = NULL, target = ? WHERE number = ?",
+        (target, post.number),
     )
 
 

@@ -108,6 +108,14 @@ class ReplyDiscarded(Body):
 
 
 @dataclass(frozen=True)
+class ReplyCutOff(Body):
+    """What had been streamed of a reply when its turn was stopped. People can read this; the model cannot."""
+
+    TYPE = "partial"
+    text: str
+
+
+@dataclass(frozen=True)
 class CallStarted(Body):
     """Committed before the tool runs. Without a result after it, the call's effect is unknown."""
 
@@ -265,8 +273,17 @@ def read_records(db: ReadTransaction, run_id: str, after: int = 0, until: int = 
 
 
 def turn_marks(db: ReadTransaction, run_id: str, since: float) -> list[Record]:
-    """The records that begin the run's turns and end its questions, from a time on."""
-    return _select(db, "run_id = ? AND type IN ('turn', 'resume', 'cancel') AND time >= ?", (run_id, since))
+    """The records that begin the run's turns, hold them up and end its questions, from a time on."""
+    where = "run_id = ? AND type IN ('turn', 'resume', 'cancel', 'deferred', 'timeout') AND time >= ?"
+    return _select(db, where, (run_id, since))
+
+
+def last_of(db: ReadTransaction, run_id: str, record_type: str, before: float = 1e18) -> Record | None:
+    """The run's newest record of this type, up to a time."""
+    newest = "SELECT max(seq) FROM records WHERE run_id = ? AND type = ? AND time <= ?"
+    return next(
+        iter(_select(db, f"run_id = ? AND seq = ({newest})", (run_id, run_id, record_type, before))), None
+    )
 
 
 def last_seq(db: ReadTransaction, run_id: str, record_type: str) -> int:

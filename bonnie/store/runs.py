@@ -12,7 +12,8 @@ from typing import Any, NamedTuple, cast
 from bonnie.errors import InvalidRunId, NotFound
 from bonnie.store import nats_tasks, records, totals
 from bonnie.store.records import Body, Question, StateChanged
-from bonnie.store.transaction import ReadTransaction, Transaction, contains, dumps, loads, searchable
+from bonnie.store.search import search_condition
+from bonnie.store.transaction import ReadTransaction, Transaction, contains, dumps, loads
 from bonnie.values import Json, Run, Usage
 
 WORK_TOPIC = "work"  # notified with a `ReadyRun`
@@ -317,12 +318,9 @@ def newest(
         conditions.append(f"(owner = ? OR {contains('question')})")
         parameters += [visible_to, dumps(visible_to)]
     if search:
-        in_run = contains("lower(id || ' ' || address || ' ' || title || ' ' || response)", "lower(?)")
-        in_message = contains("lower(text)", "lower(?)")
-        conditions.append(
-            f"({in_run} OR EXISTS (SELECT 1 FROM inputs WHERE run_id = runs.id AND {in_message}))"
-        )
-        parameters += [searchable(search)] * 2
+        has_words, words = search_condition(search)
+        conditions.append(has_words)
+        parameters += words
     where = " AND ".join([*conditions, "number < ?"])
     return select(db, f"{where} ORDER BY number DESC LIMIT ?", (*parameters, before, limit))
 

@@ -3,42 +3,12 @@ import threading
 
 import pytest
 from flask import Flask
-from ops_support import TOKEN, program, refund_tool
-from playwright.sync_api import expect, sync_playwright
+from ops_support import TOKEN, refund_tool
+from playwright.sync_api import expect
 
 from bonnie import Limits, Schedule, bearer_token
 from bonnie.errors import ModelError
 from bonnie.testing import ScriptedModel, call, last_said
-
-expect.set_options(timeout=60_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    path = program("chromium", "chromium")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
-
-
-@pytest.fixture
-def visit(browser):
-    """`visit(url, **options)`: a page that must load nothing from elsewhere, and raise no error."""
-    contexts, faults = [], []
-
-    def open_page(url, path="", **options):
-        contexts.append(browser.new_context(**options))
-        page = contexts[-1].new_page()
-        page.set_default_timeout(60_000)
-        page.on("pageerror", faults.append)
-        page.on("console", lambda said: "Content Security Policy" in said.text and faults.append(said.text))
-        page.on("request", lambda asked: asked.url.startswith(url) or faults.append(asked.url))
-        page.goto(f"{url}/bonnie/console/{path}")
-        return page
-
-    yield open_page
-    for context in contexts:
-        context.close()
-    assert faults == []
 
 
 class Hesitant(ScriptedModel):

@@ -5,6 +5,7 @@ import time
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import groupby
 from typing import NamedTuple
 
 from bonnie.threads import Wakeup
@@ -13,6 +14,8 @@ from bonnie.values import Json
 RECENT_EVENTS = 1024  # for each run
 RECENT_BYTES = 2 * 1024 * 1024  # for all runs
 BACKLOG_BYTES = 4 * 1024 * 1024  # what one reader may leave unread
+EVENT_BYTES = 500  # of memory, besides its text
+_DELTAS = {"message_update": "Chunk", "reasoning_delta": "Delta"}  # where each has its text
 
 
 class LiveEvent(NamedTuple):
@@ -99,7 +102,7 @@ class EventBus:
                     subscription.notify()
 
     def emit(self, run_id: str, turn_id: str, seq: int, event_type: str, data: Json) -> None:
-        size = 500
+        size = EVENT_BYTES
         for value in data.values():
             size += len(value) if isinstance(value, str) else 0
         self.publish(LiveEvent(run_id, turn_id, seq, event_type, time.time(), data, size))
@@ -129,6 +132,24 @@ class EventBus:
         recent.append(event)
         self._recent_bytes += event.size
         if len(recent) > RECENT_EVENTS:
-            self._recent_bytes -= recent.popleft().size
+            self._join_deltas(recent)
+            while len(recent) > RECENT_EVENTS * 3 // 4:  # with room to spare, so that this is rare
+                self._recent_bytes -= recent.popleft().size
         while self._recent_bytes > RECENT_BYTES:
-            self._recent_bytes -= sum(each.size for each in self._recent.popitem(last=False)[1])
+            if not self._join_deltas(next(iter(self._recent.values()))):
+                self._recent_bytes -= sum(each.size for each in self._recent.popitem(last=False)[1])
+
+    def _join_deltas(self, recent: deque[LiveEvent]) -> bool:
+        """Make room without losing the start of a long reply. Returns whether any was made."""
+        joined: list[LiveEvent] = []
+        for (_, event_type), group in groupby(recent, key=lambda event: (event.seq, event.type)):
+            events = list(group)
+            if name := _DELTAS.get(event_type):
+                text = "".join(event.data[name] for event in events)
+                events = [events[0]._replace(data={name: text}, size=EVENT_BYTES + len(text))]
+            joined += events
+        saved = sum(event.size for event in recent) - sum(event.size for event in joined)
+        recent.clear()
+        recent.extend(joined)
+        self._recent_bytes -= saved
+        return saved > 0

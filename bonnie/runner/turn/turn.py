@@ -43,6 +43,7 @@ class Turn:
         self.checked_outputs: dict[str, CheckedOutput] = {}
         self.running: dict[str, RunningCall] = {}
         self.unsaved_calls: list[Usage] = []  # the model calls of the step under way
+        self.draft: list[str] = []  # what has been streamed of the reply that is being written
         # Set from other threads.
         self.model_stop = Stop()
         self.tools_wakeup = Wakeup()
@@ -81,6 +82,10 @@ class Turn:
 
     def emit(self, event_type: str, data: Json) -> None:
         """Send a live event, which is not saved."""
+        if event_type == "message_update":
+            self.draft.append(data["Chunk"])
+        elif event_type in ("message_end", "retry"):
+            self.draft = []
         self.services.bus.emit(self.run.id, self.run.turn_id, self.run.seq, event_type, data)
 
     def read_state(self, tx: Transaction, run: RunRow) -> TurnState:

@@ -48,6 +48,7 @@ def console_blueprint(mount_context: MountContext) -> Blueprint:
         ("GET", "/trace", pages.trace),
         ("GET", "/schedules", pages.schedules),
         ("GET", "/chat", pages.chat),
+        ("GET", "/sign-in", _signed_in),
         ("GET", "/<path:rest>", _unknown),
         ("POST", "/chat", actions.start),
         ("POST", "/runs/<run_id>/send", actions.send),
@@ -62,6 +63,13 @@ def console_blueprint(mount_context: MountContext) -> Blueprint:
     blueprint.add_url_rule("/static/<name>", view_func=_asset, endpoint="asset")
     blueprint.after_request(_hardened)
     return blueprint
+
+
+def lead_to_console() -> BaseResponse | None:
+    """For an application that is Bonnie's own: its bare address, unless somebody has given that a page."""
+    if request.path == "/" and request.method == "GET" and request.url_rule is None:
+        return redirect(f"{request.script_root}{PREFIX}/")
+    return None
 
 
 class _Console:
@@ -125,6 +133,10 @@ class _Console:
             here=forms.way_back() if request.method == "POST" else forms.this_page(),
         )
         return Response(html, content_type="text/html; charset=utf-8")
+
+
+def _signed_in(caller: Caller) -> str:
+    return url_for(".runs")
 
 
 def _unknown(caller: Caller, rest: str) -> Page:

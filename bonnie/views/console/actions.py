@@ -3,10 +3,11 @@
 from flask import url_for
 
 from bonnie.api import Caller, Sent
-from bonnie.errors import BadRequest, Conflict
+from bonnie.errors import BadRequest, Conflict, RunNotWaiting
 from bonnie.operations import trace
 from bonnie.values import Answer
 from bonnie.views.console.forms import field, way_back
+from bonnie.views.console.pages import settled_card
 from bonnie.views.routing import MountContext
 
 _VERDICTS = {"approve": True, "reject": False}
@@ -17,10 +18,10 @@ class Actions:
         self._api = mount_context.api
 
     def start(self, caller: Caller) -> str:
-        return url_for(".run", run_id=self._api.start(caller, Sent(text=field("text"))).run_id)
+        return url_for(".run", run_id=self._api.start(caller, _message()).run_id)
 
     def send(self, caller: Caller, run_id: str) -> str:
-        self._api.send(caller, run_id, Sent(text=field("text")))
+        self._api.send(caller, run_id, _message())
         return url_for(".run", run_id=run_id)
 
     def respond(self, caller: Caller, run_id: str) -> str:
@@ -29,8 +30,20 @@ class Actions:
         text, approved = field("option") or field("text"), _VERDICTS.get(field("verdict"))
         if approved is None and not text.strip():
             raise BadRequest("The answer is blank.")
-        self._api.respond(caller, run_id, [Answer(text, approved, turn_id)])
+        try:
+            self._api.respond(caller, run_id, [Answer(text, approved, turn_id)])
+        except RunNotWaiting as error:
+            raise RunNotWaiting(self._earlier_verdict(caller, run_id) or str(error)) from None
         return way_back()
+
+    def _earlier_verdict(self, caller: Caller, run_id: str) -> str:
+        with self._api.journal.read() as db:
+            card = settled_card(db, field("card"))
+        if card is None or card.settled is None or card.run.id != run_id:
+            return ""
+        if not self._api.may(caller, "read", card.run):
+            return ""
+        return f"This was settled before your answer came. {card.settled.summary}"
 
     def cancel(self, caller: Caller, run_id: str) -> str:
         if self._api.cancel(caller, run_id, field("turn_id")).status == "stale":
@@ -45,3 +58,8 @@ class Actions:
         self._api.require(caller, "control", run)
         trace.settle_post(self._api.journal, number, drop=action == "drop")
         return way_back()
+
+
+def _message() -> Sent:
+    """`once` differs for each message that the page sends, so a form that is posted twice sends one."""
+    return Sent(text=field("text"), once=field("once"))

@@ -12,23 +12,24 @@ from bonnie import wire
 from bonnie.api import Caller
 from bonnie.errors import BadRequest
 from bonnie.operations import steps, timeline
+from bonnie.operations.delays import delay_of
 from bonnie.operations.settled import Settled, settled
 from bonnie.operations.trace import Filter, Trace
-from bonnie.operations.wording import excerpt
 from bonnie.runner.events.socket_relay import leader_answers
 from bonnie.runner.state import questions
-from bonnie.store import inbox, outbox, records, runs
-from bonnie.store.records import last_seq, read_records
-from bonnie.store.runs import RunRow
+from bonnie.store import inbox, outbox, runs, totals
+from bonnie.store.records import last_seq
+from bonnie.store.runs import RunRow, RunState
 from bonnie.store.transaction import ReadTransaction
 from bonnie.values import Event, Json, Run, Suspend
 from bonnie.views.api.streams import streamed
+from bonnie.views.console import firings, listing
 from bonnie.views.console.rendering import Page
 from bonnie.views.routing import MountContext, query_number
 
 PAGE = 40
 RECORDS = 400  # of a transcript, at a time
-OCCURRENCES = 10
+MAX_RECORDS = 4000  # on one page, as its reader asks for earlier ones
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ class Pages:
         }
         found, after = self._api.page(caller, limit=PAGE, after=request.args.get("after", ""), **chosen)
         with self._journal.read() as db:
-            rows = [(run, _heading(db, run)) for run in found]
+            rows = [(run, listing.heading(db, run), listing.gist(db, run, chosen["search"])) for run in found]
             # The totals are of everybody's runs.
             counts = None if self._api.is_guarded(caller) else runs.count_by_state(db)
         return Page(
@@ -75,8 +76,16 @@ class Pages:
             chosen={name: value for name, value in chosen.items() if value},
             after=after,
             states=runs.STATES,
-            channels=["http", *self._mount_context.channels],
+            channels=self._channels(),
         )
+
+    def _channels(self) -> list[str]:
+        """Those that can have runs now, and those that had any before."""
+        context = self._mount_context
+        scheduled = ["schedule"] if context.clock and context.clock.schedules else []
+        with self._journal.read() as db:
+            used = sorted({row.channel for row in totals.read(db)})
+        return list(dict.fromkeys(["http", *context.channels, *scheduled, *used]))
 
     def run(self, caller: Caller, run_id: str) -> Page:
         self._api.get(caller, run_id)
@@ -84,11 +93,11 @@ class Pages:
         with self._journal.read() as db:
             row = runs.get(db, run_id)
             run, until = row.view(), min(query_number("until", 0) or row.seq, row.seq)
-            items, earlier = timeline.window(db, run_id, until, RECORDS)
-            heading, queued = _heading(db, run), inbox.unfinished(db, run_id, "state = 'queued'", PAGE)
-            stuck = outbox.select(
-                db, "run_id = ? AND state IN ('pending', 'failed') AND error != ''", (run_id,)
-            )
+            size = min(max(until - query_number("since", until), RECORDS), MAX_RECORDS)
+            items, earlier = timeline.window(db, run_id, until, size)
+            heading, queued = listing.heading(db, run), inbox.queued(db, run_id, PAGE)
+            stuck = outbox.stuck(db, run_id)
+            delay = delay_of(db, row)
             asked_seq = last_seq(db, run_id, "suspend")
             children = [each.view() for each in runs.newest(db, limit=PAGE, parent_id=run_id)]
         self._api.require(caller, "read", run)  # an approver's right may have ended since the first look
@@ -99,12 +108,15 @@ class Pages:
             seq=row.seq,
             items=items,
             earlier=earlier,
+            wider=max(earlier - RECORDS, 0) if until - earlier + RECORDS <= MAX_RECORDS else None,
+            closed=_why_closed(row),
+            until=until,
             is_latest=until == row.seq,
             queued=queued,
             question=self._question(caller, row, asked_seq, heading),
             stuck=[steps.of_post(post, has_leader).verdict for post in stuck],
             children=[child for child in children if self._api.may(caller, "read", child)],
-            stalled=steps.NO_LEADER if row.job and not has_leader else "",
+            stalled=steps.NO_LEADER if row.job and not has_leader else delay,
             may=partial(self._api.may, caller),
         )
 
@@ -117,13 +129,15 @@ class Pages:
 
     def waiting(self, caller: Caller) -> Page:
         found, after = self._waiting(caller, request.args.get("after", ""))
+        if not found and not after:  # the older questions are settled, which leaves the newer
+            found, after = self._waiting(caller, "")
         with self._journal.read() as db:
             rows = [
-                (row, last_seq(db, run.id, "suspend"), _heading(db, run))
+                (row, last_seq(db, run.id, "suspend"), listing.heading(db, run))
                 for run in found
                 if (row := runs.find(db, run.id))
             ]
-            kept = [card for key in _shown_keys() if (card := _settled_card(db, key))]
+            kept = [card for key in _shown_keys() if (card := settled_card(db, key))]
         readable = [each for each in rows if self._api.may(caller, "read", each[0].view())]
         asked = [card for each in readable if (card := self._question(caller, *each))]
         asked += [seen for card in kept if (seen := self._as_seen(caller, card))]
@@ -176,7 +190,7 @@ class Pages:
             entries=entries,
             before=before,
             chosen={name: value for name, value in chosen.items() if value},
-            channels=["http", *self._mount_context.channels],
+            channels=self._channels(),
         )
 
     def schedules(self, caller: Caller) -> Page:
@@ -184,7 +198,7 @@ class Pages:
             return Page("schedules", schedules=[])
         self._api.require(caller, "read", None)  # as the schedule routes do
         listed = [
-            (schedule, clock.next_times(name, 3), clock.history(name, OCCURRENCES)[::-1])
+            (schedule, clock.next_times(name, 3), firings.history(clock, self._journal, name))
             for name, schedule in clock.schedules.items()
         ]
         may_read = partial(self._api.may, caller, "read")
@@ -195,13 +209,19 @@ class Pages:
         return Page("chat")
 
 
+def _why_closed(run: RunRow) -> str:
+    if run.state is RunState.RETIRED:
+        return "This run is retired, so it takes no more messages."
+    return "This is a subagent's run, which takes work only from its parent." if run.subagent else ""
+
+
 def _shown_keys() -> list[str]:
     """The cards on the reader's page. One that is settled stays, so that no other takes its place."""
     keys = request.headers.get("Bonnie-Shown", request.args.get("shown", "")).split()
     return list(dict.fromkeys(keys))[: 2 * PAGE]
 
 
-def _settled_card(db: ReadTransaction, key: str) -> Question | None:
+def settled_card(db: ReadTransaction, key: str) -> Question | None:
     if not (parts := re.fullmatch(r"(\d{1,9}):([!-~]+)", key, re.ASCII)) or not (
         row := runs.find(db, parts[2])
     ):
@@ -209,18 +229,10 @@ def _settled_card(db: ReadTransaction, key: str) -> Question | None:
     seq, run = int(parts[1]), row.view()
     if not (found := settled(db, run.id, seq)):
         return None
-    if row.question and row.question.turn_id == found.question["turn_id"]:
+    if row.question and row.question.turn_id == found.question.turn_id:
         return None
-    asked = records.Question.from_json(found.question).to_suspend()
-    return Question(run, seq, asked, _heading(db, run), found.question["asked_at"], settled=found)
-
-
-def _heading(db: ReadTransaction, run: Run) -> str:
-    """A run's title, or else how it began."""
-    if run.title:
-        return excerpt(run.title)
-    said = (record.data["text"] for record in read_records(db, run.id, until=5) if record.type == "message")
-    return excerpt(next(said, "")) or run.address or run.id
+    asked = found.question.to_suspend()
+    return Question(run, seq, asked, listing.heading(db, run), found.question.asked_at, settled=found)
 
 
 def _news(batch: Iterable[Event]) -> bytes:

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
-from datetime import UTC, datetime
+from datetime import UTC, datetime, tzinfo
 from functools import cache, lru_cache
 from typing import Any
 
@@ -14,6 +14,7 @@ from markupsafe import Markup, escape
 
 from bonnie.markdown import BoundedMarkdown, TooComplex
 from bonnie.operations import wording
+from bonnie.values import new_id
 
 MAX_MARKDOWN = 30_000  # characters; a longer text is shown as it was written
 
@@ -25,7 +26,7 @@ _AS_WRITTEN = Markup(
 _TONES = {
     "good": ("completed", "done", "sent", "approved", "answered"),
     "busy": ("running", "sending", "queued"),
-    "wait": ("waiting", "retrying", "interrupted", "stalled", "expired"),
+    "wait": ("waiting", "retrying", "interrupted", "stalled", "expired", "delayed", "timed out", "missed"),
     "bad": ("failed", "refused", "undelivered", "rejected"),
 }
 
@@ -52,8 +53,18 @@ def _templates() -> Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    templates.globals["url_for"] = url_for
-    filters = (markdown, moment, tone, argument_rows, wording.duration, wording.excerpt, wording.plural)
+    templates.globals.update(url_for=url_for, new_id=new_id)
+    filters = (
+        markdown,
+        moment,
+        in_zone,
+        tone,
+        argument_rows,
+        wording.dollars,
+        wording.duration,
+        wording.excerpt,
+        wording.plural,
+    )
     templates.filters.update({each.__name__: each for each in filters})
     return templates
 
@@ -65,10 +76,15 @@ def tone(state: str) -> str:
 def moment(when: datetime | float, style: str = "ago") -> Markup:
     """In UTC. The page's script puts it in the reader's own zone."""
     at = when.astimezone(UTC) if isinstance(when, datetime) else datetime.fromtimestamp(when, UTC)
-    shown = f"{at:%H:%M:%S}" if style == "clock" else f"{at:%Y-%m-%d %H:%M} UTC"
+    shown = f"{at:%H:%M:%S} UTC" if style == "clock" else f"{at:%Y-%m-%d %H:%M} UTC"
     return Markup('<time datetime="{}" data-style="{}">{}</time>').format(
         at.isoformat("T", "seconds"), style, shown
     )
+
+
+def in_zone(when: datetime, zone: tzinfo) -> str:
+    """A schedule's times stay in its own zone, wherever the reader is."""
+    return f"{when.astimezone(zone):%a %Y-%m-%d %H:%M %Z}"
 
 
 def argument_rows(arguments: str | dict[str, Any] | None) -> list[tuple[str, str]]:

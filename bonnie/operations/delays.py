@@ -1,0 +1,31 @@
+"""Why a turn that has begun is not executing, in words."""
+
+from datetime import UTC, datetime
+
+from bonnie.store import outages
+from bonnie.store.runs import Job, RunRow
+from bonnie.store.transaction import ReadTransaction
+
+
+def delay_of(db: ReadTransaction, run: RunRow) -> str:
+    """What trouble the run's turn is waiting out, or nothing."""
+    if run.job is Job.THREAD:
+        return (
+            "A tool call timed out and its thread is still running. It is repeated once that has ended."
+            f" The turn fails at {_time(run.wake_at or db.now)} otherwise."
+        )
+    if run.delayed_since is None or not run.in_turn:
+        return ""
+    error = run.wait_error.rstrip(".")
+    cause = f"Waiting for the model {run.waits_on} since {_time(run.delayed_since)}: {error}."
+    outage = outages.find(db, run.waits_on)
+    if run.job is not Job.OUTAGE or outage is None:
+        return f"{cause} It is being tried again now."
+    return (
+        f"{cause} The model is next tried at {_time(max(outage.probe_at, db.now))},"
+        f" and the turn gives up at {_time(run.wake_at or db.now)}."
+    )
+
+
+def _time(moment: float) -> str:
+    return f"{datetime.fromtimestamp(moment, UTC):%H:%M:%S} UTC"

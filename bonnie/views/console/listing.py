@@ -1,0 +1,51 @@
+"""The line of text that stands for a run in a list."""
+
+import re
+
+from bonnie.operations.delays import delay_of
+from bonnie.operations.wording import excerpt
+from bonnie.store import runs, search
+from bonnie.store.records import ReplyCutOff, last_of, read_records
+from bonnie.store.transaction import ReadTransaction
+from bonnie.values import Run
+
+BEFORE_A_MATCH = 30  # characters
+
+
+def heading(db: ReadTransaction, run: Run) -> str:
+    """A run's title, or else how it began."""
+    if run.title:
+        return excerpt(run.title)
+    said = (
+        record.data.get("text") for record in read_records(db, run.id, until=5) if record.type == "message"
+    )
+    return excerpt(next(said, "") or "") or run.address or run.id
+
+
+def gist(db: ReadTransaction, run: Run, searched: str = "") -> str:
+    """Where a search matched, or else how the latest turn stands. It is never an earlier turn's reply."""
+    if match := _match(db, run, searched):
+        return match
+    if run.suspend:
+        return excerpt(run.suspend.prompt)
+    if run.state in ("running", "interrupted"):
+        row = runs.find(db, run.id)
+        return excerpt(delay_of(db, row), 200) if row else ""
+    if run.state == "cancelled":
+        last = last_of(db, run.id, ReplyCutOff.TYPE)
+        return excerpt(f"Cut off: {last.data['text']}") if last and last.turn_id == run.turn_id else ""
+    return excerpt(run.error or run.response)
+
+
+def _match(db: ReadTransaction, run: Run, searched: str) -> str:
+    """A word that the heading shows needs no second showing."""
+    shown = heading(db, run) if searched else ""
+    for word in search.words(searched):
+        pattern = re.compile(re.escape(word), re.IGNORECASE)
+        if pattern.search(shown):
+            continue
+        for text in (search.first_message(db, run.id, word), run.response, run.title):
+            if found := pattern.search(text):
+                start = max(found.start() - BEFORE_A_MATCH, 0)
+                return ("…" if start else "") + excerpt(text[start:])
+    return ""
