@@ -256,8 +256,96 @@ async def scaling():
         compare("a search that finds nothing", *searches, 15)
 
 
+async def provider_outage():
+    """The provider down for 130 s, with 40 messages and a kill in the middle"""
+    async with rig() as server:
+        await server.world(provider_down=True)
+        began = time.monotonic()
+        statuses = await in_parallel(10, (server.slack(f"D{each}", f"m{each}") for each in range(40)))
+        await asyncio.sleep(began + 65 - time.monotonic())
+        server.kill()
+        await server.start(needs_model=False)
+        await asyncio.sleep(began + 130 - time.monotonic())
+        refused = await server.world("refused", provider_down=False)
+        seconds, _ = await timed(server.posts(80, 90))  # a notice of the delay, and an answer
+        await asyncio.sleep(2)  # a repeat would come now
+        posts = await server.posts(0)
+        texts = [[text for text, _ in posts.get(f"D{each}", ())] for each in range(40)]
+        once = sum(said.count(f"re m{each}") == 1 and len(said) == 2 for each, said in enumerate(texts))
+        report(
+            f"{once} of 40 told of the delay once and answered once, the last {seconds:.0f} s after"
+            f" it was back; the provider saw {refused} calls meanwhile",
+            once == 40 and set(statuses) == {200},
+        )
+
+
+async def hung_tools():
+    """64 tools that never return, with a timeout of 5 s"""
+    async with rig() as server:
+        started = await in_parallel(
+            8, (server.api("/runs", {"text": "hang"}, Prefer="respond-async") for _ in range(64))
+        )
+        hung, deadline = server.folder / "hung", time.monotonic() + 30
+        while (count := hung.exists() and hung.stat().st_size) < 64 and time.monotonic() < deadline:
+            await asyncio.sleep(0.05)
+        seconds, _ = await timed(server.say("tool"))
+        report(f"beside {count} hung calls, a new message took {seconds:.1f} s", count == 64 and seconds < 7)
+        ended = [await server.api(f"/runs/{run['run_id']}?wait=10") for run in started]
+        asking = sum(run.get("suspend", {}).get("kind") == "uncertain" for run in ended)
+        report(
+            f"{asking} ask a person whether the call took effect; {server.footprint()}",
+            asking == hung.stat().st_size == 64,
+        )
+
+
+async def one_sender():
+    """2,000 turns of 1 s queued by one sender, while another writes"""
+    async with rig() as server:
+        body = {"text": "stream 2 2 4"}
+        await in_parallel(16, (server.api("/runs", body, Prefer="respond-async") for _ in range(2000)))
+        waits = []
+        for number in range(5):
+            began = time.monotonic()
+            await server.slack(f"D{number}", "hello")
+            await server.posts(number + 1, 60)
+            waits.append(time.monotonic() - began)
+        with Journal(server.journal).read() as db:
+            left = runs.count_by_state(db).get("running", 0)
+        report(
+            f"the other's slowest of 5 round trips took {max(waits):.2f} s, with {left} turns still to end",
+            max(waits) < 2 and left > 200,
+        )
+
+
+async def waiting_callers():
+    """520 callers who wait for 300 s, with 20 webhooks a second"""
+    async with rig() as server:
+        run = await server.api("/runs", {"text": "stream 120 120 4"}, Prefer="respond-async")
+        path = f"/runs/{run['run_id']}?wait=300"
+        callers = [asyncio.create_task(server.api(path)) for _ in range(520)]
+        await asyncio.sleep(3)
+        acks = []
+        for number in range(100):
+            acks.append(asyncio.create_task(timed(server.slack(f"D{number}", "hello"))))
+            await asyncio.sleep(0.05)
+        times, statuses = zip(*await asyncio.gather(*acks), strict=True)
+        health, _ = await timed(server.api("/health"))
+        held = sum(not caller.done() for caller in callers)
+        report(
+            f"{held} callers held, {520 - held} told to come back;"
+            f" slowest ack {max(times):.2f} s, health {health:.2f} s",
+            max(*times, health) < 1 and set(statuses) == {200} and held > 300,
+        )
+        for caller in callers:
+            caller.cancel()
+        await asyncio.sleep(2)
+        seconds, _ = await timed(server.api(path.replace("=300", "=1")))
+        report(f"2 s after they hung up, a wait of 1 s was held for {seconds:.1f} s", seconds >= 1)
+
+
 def main():
-    loads = {load.__name__: load for load in (parked, streaming, burst, outage, endurance, scaling)}
+    trouble = (provider_outage, hung_tools, one_sender, waiting_callers)
+    loads = {load.__name__: load for load in (parked, streaming, burst, outage, endurance, scaling, *trouble)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=loads, default=loads)
     print(f"{os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}")

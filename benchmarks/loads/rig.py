@@ -78,7 +78,7 @@ class Rig:
         self._numbers = itertools.count(1)
         shutil.copy(HERE / "agent.py", folder / "app.py")
 
-    async def start(self):
+    async def start(self, needs_model=True):
         """Returns the seconds from the command to the first reply."""
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.port = free.getsockname()[1]
@@ -94,7 +94,7 @@ class Rig:
             self.process = subprocess.Popen(command, cwd=self.folder, env=environment, stdout=log, stderr=log)
         while self.process.poll() is None:
             try:
-                await self.say("hello")
+                await (self.say("hello") if needs_model else self.api("/info"))
             except aiohttp.ClientError:
                 await asyncio.sleep(0.005)
             else:
@@ -106,6 +106,11 @@ class Rig:
         if self.process:
             self.process.terminate()
             self.process.wait()
+
+    def kill(self):
+        self.process.kill()
+        self.worker.kill()
+        self.process.wait()
 
     def cpu_seconds(self):
         return time.clock_gettime(~self.worker.pid << 3 | 2)  # the clock that clock_getcpuclockid(3) gives
@@ -151,10 +156,10 @@ class Rig:
         ) as response:
             return response.status
 
-    async def world(self, **changes):
-        """Change how Slack behaves, and return how many posts the platforms have."""
+    async def world(self, figure="count", **changes):
+        """Change how Slack or the model behaves. Returns the `count` of posts or the `refused` calls."""
         async with self.session.post(f"{self.world_url}/control", json=changes) as response:
-            return (await response.json())["count"]
+            return (await response.json())[figure]
 
     async def posts(self, count, seconds=300):
         """By conversation, once there are that many or the time is up."""
