@@ -28,11 +28,14 @@ from bonnie.redaction import scrub
 from bonnie.runner.approvers import Refresher
 from bonnie.runner.config import AgentProfile, RunnerConfig, collect_tools
 from bonnie.runner.runtime import Runtime
+from bonnie.runner.state import follow_ups as follow_up_rules
+from bonnie.tools.follow_ups import follow_up_tools
 from bonnie.tools.human import human_tools
 from bonnie.tools.subagent import Subagent
 from bonnie.values import APP, Destination, Input, Limits, Principal, Run, Usage
 from bonnie.views.access import Access
 from bonnie.views.api import streams
+from bonnie.views.api.follow_ups import FollowUpViews
 from bonnie.views.api.metrics import metrics_route
 from bonnie.views.api.openapi import openapi_route
 from bonnie.views.api.runs import RunViews
@@ -70,6 +73,7 @@ class Bonnie:
         authorize: Authorize | None = None,
         trigger_authorizer: Callable[[Principal, str], bool] | None = None,
         human_input: bool = True,
+        follow_ups: bool = False,
         sandbox: Workspaces | None = None,
         limits: Limits | Callable[[Run, Principal], Limits] | None = None,
         before_model: Callable[[Run, Principal], str | None] | None = None,
@@ -92,7 +96,7 @@ class Bonnie:
         token = settings.secret(None, "BONNIE_API_TOKEN")
         access = self._access = Access(authenticator or (bearer_token(token) if token else None))
         book = self._journal = Journal(settings.journal_folder(journal))
-        built_in = [*(human_tools() if human_input else ())]
+        built_in = [*(human_tools() if human_input else ()), *(follow_up_tools() if follow_ups else ())]
         if sandbox is not None:
             built_in.append(sandbox)
         self._human_input = human_input
@@ -110,8 +114,11 @@ class Bonnie:
         )
         runtime = Runtime(book, setup)
         runtime.services["approvers"] = Refresher(runtime)
+        runtime.leader_jobs += follow_up_rules.leader_jobs(runtime.journal, setup.limits.inbox)
         self._node = Node(runtime)
-        self._mount_context = MountContext(name, runtime, RunApi(runtime, authorize), access)
+        self._mount_context = MountContext(
+            name, runtime, RunApi(runtime, authorize, trigger_authorizer), access
+        )
         self.blueprint = self._mount(channels, schedules, trigger_authorizer, console)
         _agents.add(self)
 
@@ -185,6 +192,10 @@ class Bonnie:
             admitted = runtime.hand_off(tx, given, opens_thread=channel.opens_threads, root_text=scrub(text))
         return self._mount_context.api.view(admitted.run_id)
 
+    def signal(self, key: str, data: Any = None, *, idempotency_key: str = "") -> str:
+        """Wake the follow-ups that wait for `key`. Returns `delivered`, `kept` or `duplicate`, once saved."""
+        return self.client().signal(key, data, idempotency_key=idempotency_key)
+
     def _backend(self, principal: Principal | None) -> Any:
         from bonnie.client.local import LocalBackend
 
@@ -236,6 +247,7 @@ class Bonnie:
         blueprint = _AgentBlueprint(f"bonnie_{suffix}", __name__)
         mount_context.routes += [
             *RunViews(mount_context).routes(),
+            *FollowUpViews(mount_context).routes(),
             metrics_route(mount_context),
             openapi_route(mount_context),
         ]

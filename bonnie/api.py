@@ -9,22 +9,25 @@ from typing import Any
 from urllib.parse import quote
 
 from bonnie.auth import Authorize, OwnerOnly
-from bonnie.errors import BadRequest, Conflict, Forbidden, NotFound, TooLarge, TurnFailed
+from bonnie.errors import BadRequest, Conflict, Forbidden, NotFound, TooLarge, TurnFailed, Unauthenticated
 from bonnie.redaction import scrub
 from bonnie.runner import approvers
 from bonnie.runner.events import stream
 from bonnie.runner.runtime import Runtime
 from bonnie.runner.state import children, lifecycle
+from bonnie.runner.state import follow_ups as follow_up_rules
 from bonnie.runner.state.admission import Admitted, admit, check_policy, refuse_subagent
 from bonnie.runner.state.transcript import Transcript
 from bonnie.runner.turn import output
-from bonnie.store import inbox, runs
+from bonnie.signals import Signal
+from bonnie.store import follow_ups, inbox, runs
 from bonnie.values import (
     Answer,
     Cancellation,
     Child,
     Event,
     File,
+    FollowUp,
     Input,
     InputKind,
     Json,
@@ -38,6 +41,7 @@ from bonnie.wire import MAX_FILE_BYTES, MAX_FILES
 MAX_ADDRESS = 1024
 MAX_WAIT = 300
 MAX_PAGE = 200
+MAX_LISTED_FOLLOW_UPS = 1000
 ROWS_JUDGED_FOR_A_PAGE = 2000
 
 
@@ -68,10 +72,15 @@ class Sent:
 class RunApi:
     """Whatever admits input returns `Admitted` at once; `outcome` then waits for it."""
 
-    def __init__(self, runtime: Runtime, authorize: Authorize | None) -> None:
+    def __init__(
+        self,
+        runtime: Runtime,
+        authorize: Authorize | None,
+        trigger_authorizer: Callable[[Principal, str], bool] | None = None,
+    ) -> None:
         self.runtime = runtime
         self.journal = runtime.journal
-        self._authorize = authorize
+        self._authorize, self._trigger_authorizer = authorize, trigger_authorizer
 
     def may(self, caller: Caller, action: str, run: Run | None) -> bool:
         if self._authorize is None or caller.trusted:
@@ -371,6 +380,31 @@ class RunApi:
         self._guard(caller, run_id, "control")
         with self.journal.transaction(urgent=True) as tx:
             children.cancel_owned(tx, runs.get(tx, run_id), include_background=include_background)
+
+    def follow_ups(self, caller: Caller, run_id: str) -> Sequence[FollowUp]:
+        self.get(caller, run_id)
+        with self.journal.read() as db:
+            return [row.view() for row in follow_ups.of_run(db, run_id, MAX_LISTED_FOLLOW_UPS)]
+
+    def cancel_follow_up(self, caller: Caller, run_id: str, follow_up_id: str) -> None:
+        self.get(caller, run_id, "control")
+        with self.journal.transaction(run_id=run_id) as tx:
+            if (row := follow_ups.find(tx, run_id, follow_up_id)) is None:
+                raise NotFound("The run has no such follow-up. It may have fired, or been cancelled.")
+            follow_ups.remove(tx, row)
+
+    def signal(self, caller: Caller, signal: Signal) -> str:
+        """Guarded as a schedule's trigger is, since it starts turns in other people's runs."""
+        who = caller.principal
+        if not caller.trusted:
+            if self._trigger_authorizer is None:
+                raise NotFound("This agent takes no signals. Give Bonnie() a trigger_authorizer.")
+            if not self.runtime.config.call_user_code(self._trigger_authorizer, who, signal.key):
+                raise Unauthenticated("The agent's trigger_authorizer refuses this caller for this signal.")
+            self.require(caller, "send", None)
+        key = signal.idempotency_key and _key("signal", who.name, signal.key, signal.idempotency_key)
+        with self.journal.transaction() as tx:
+            return follow_up_rules.signal(tx, signal.key, scrub(signal.json), key)
 
 
 def _key(*parts: str) -> str:

@@ -245,6 +245,18 @@ class Submission:
 
 
 @dataclass(frozen=True)
+class FollowUp:
+    """A message that a run will receive at `due_at` or when `signal` comes, whichever is first."""
+
+    id: str
+    run_id: str
+    text: str
+    due_at: datetime | None = None
+    signal: str = ""
+    created_at: datetime | None = None
+
+
+@dataclass(frozen=True)
 class Child:
     id: str
     parent_id: str
@@ -308,6 +320,7 @@ class Limits:
     repairs: int = 2
     depth: int = 3
     fan_out: int = 16
+    follow_ups: int = 20  # that the model itself may have pending in a run
     turns: int = 64
     streams: int = 256
     inbox: int = 10_000

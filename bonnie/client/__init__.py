@@ -1,7 +1,7 @@
 """The run API from Python: over HTTP, over NATS, or in the agent's own process."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from bonnie.client.conversation import (
     Attachment,
@@ -14,6 +14,7 @@ from bonnie.client.conversation import (
     outcome,
 )
 from bonnie.errors import ConfigError
+from bonnie.signals import Signal
 from bonnie.values import Json, Run
 
 if TYPE_CHECKING:
@@ -105,6 +106,10 @@ class Client:
         while after:
             page, after = self._backend.page(filters, after)
             yield from page
+
+    def signal(self, key: str, data: Any = None, *, idempotency_key: str = "") -> str:
+        """Wake the follow-ups that wait for `key`. Returns `delivered`, `kept` or `duplicate`, once saved."""
+        return self._backend.signal(Signal(key, data, idempotency_key))
 
     def info(self) -> Info:
         """The agent's name, its version of Bonnie and its channels."""

@@ -8,7 +8,20 @@ from pathlib import Path
 from typing import Literal, Protocol
 
 from bonnie.errors import BadRequest, InvalidRunId, NotFound, RunNotWaiting, TurnFailed
-from bonnie.values import Answer, Cancellation, Child, Event, File, Json, Run, Snapshot, Submission, Suspend
+from bonnie.signals import Signal
+from bonnie.values import (
+    Answer,
+    Cancellation,
+    Child,
+    Event,
+    File,
+    FollowUp,
+    Json,
+    Run,
+    Snapshot,
+    Submission,
+    Suspend,
+)
 
 BUSY_STATES = ("running", "interrupted")
 Attachment = File | str | os.PathLike[str]
@@ -64,6 +77,9 @@ class Backend(Protocol):
     def start_child(self, run_id: str, key: str, text: str, *, background: bool) -> Child: ...
     def children(self, run_id: str) -> Sequence[Child]: ...
     def cancel_owned(self, run_id: str, *, include_background: bool) -> None: ...
+    def follow_ups(self, run_id: str) -> Sequence[FollowUp]: ...
+    def cancel_follow_up(self, run_id: str, follow_up_id: str) -> None: ...
+    def signal(self, signal: Signal) -> str: ...
 
 
 class Conversation:
@@ -216,6 +232,16 @@ class Conversation:
     def cancel_owned(self, *, include_background: bool = False) -> None:
         """Cancel the run with its children and submissions, and bar new ones for good."""
         self._backend.cancel_owned(self._id(), include_background=include_background)
+
+    def follow_ups(self) -> Sequence[FollowUp]:
+        """Those that are still to come, in the order that they were set."""
+        return self._backend.follow_ups(self._id())
+
+    def cancel_follow_up(self, follow_up_id: str) -> None:
+        require_text(follow_up_id=follow_up_id)
+        if not (follow_up_id.isascii() and follow_up_id.replace("-", "").isalnum()):
+            raise NotFound("The run has no such follow-up.")
+        self._backend.cancel_follow_up(self._id(), follow_up_id)
 
 
 def outcome(backend: Backend, run: Run, wait: bool) -> Run:

@@ -5,7 +5,19 @@ from dataclasses import fields
 from datetime import datetime
 from typing import Any, TypeVar
 
-from bonnie.values import Event, File, Json, Message, Run, Snapshot, Submission, Suspend, ToolCall, Usage
+from bonnie.values import (
+    Event,
+    File,
+    FollowUp,
+    Json,
+    Message,
+    Run,
+    Snapshot,
+    Submission,
+    Suspend,
+    ToolCall,
+    Usage,
+)
 
 Value = TypeVar("Value")
 
@@ -40,6 +52,10 @@ def event(shape: Json) -> Event:
 
 def submission(shape: Json) -> Submission:
     return plain(Submission, shape | shape["input"])
+
+
+def follow_up(shape: Json) -> FollowUp:
+    return plain(FollowUp, shape, due_at=_time(shape.get("due_at")), created_at=_time(shape["created_at"]))
 
 
 def snapshot(shape: Json) -> Snapshot:

@@ -11,7 +11,19 @@ from bonnie.client import decode as replies
 from bonnie.client.conversation import BUSY_STATES, Draft, Info
 from bonnie.client.session import ApiSession, RetryBudget, segment
 from bonnie.errors import BonnieError, NotFound
-from bonnie.values import Answer, Cancellation, Child, Event, Json, Run, Snapshot, Submission, drop_empty
+from bonnie.signals import Signal
+from bonnie.values import (
+    Answer,
+    Cancellation,
+    Child,
+    Event,
+    FollowUp,
+    Json,
+    Run,
+    Snapshot,
+    Submission,
+    drop_empty,
+)
 
 WAIT_SECONDS = 25  # for one request, which some hosts cut off at 30
 PAGE = 200
@@ -149,6 +161,18 @@ class RemoteBackend:
     def cancel_owned(self, run_id: str, *, include_background: bool) -> None:
         body = {"include_background": include_background}
         self._link.call("POST", _run(run_id, "/cancel-owned"), body=body)
+
+    def follow_ups(self, run_id: str) -> Sequence[FollowUp]:
+        return self._ask(_each(replies.follow_up), "GET", _run(run_id, "/follow-ups"))
+
+    def cancel_follow_up(self, run_id: str, follow_up_id: str) -> None:
+        self._link.call("DELETE", _run(run_id, f"/follow-ups/{segment(follow_up_id)}"))
+
+    def signal(self, signal: Signal) -> str:
+        headers = drop_empty(**{"Idempotency-Key": signal.idempotency_key})
+        options = {"body": signal.data, "headers": headers, "keyed": bool(headers)}
+        path = f"/signals/{segment(signal.key)}"
+        return self._ask(lambda shape: str(shape["status"]), "POST", path, **options)
 
 
 def _run(run_id: str, rest: str = "") -> str:

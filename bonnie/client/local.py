@@ -9,7 +9,19 @@ from bonnie.client.conversation import Draft, Info
 from bonnie.node import Node
 from bonnie.redaction import scrub
 from bonnie.runner.state.admission import Admitted
-from bonnie.values import APP, Answer, Cancellation, Child, Event, Principal, Run, Snapshot, Submission
+from bonnie.signals import Signal
+from bonnie.values import (
+    APP,
+    Answer,
+    Cancellation,
+    Child,
+    Event,
+    FollowUp,
+    Principal,
+    Run,
+    Snapshot,
+    Submission,
+)
 from bonnie.version import VERSION
 
 
@@ -120,3 +132,12 @@ class LocalBackend:
 
     def cancel_owned(self, run_id: str, *, include_background: bool) -> None:
         self._api.cancel_owned(self._caller(), run_id, include_background=include_background)
+
+    def follow_ups(self, run_id: str) -> Sequence[FollowUp]:
+        return self._api.follow_ups(self._caller(), run_id)
+
+    def cancel_follow_up(self, run_id: str, follow_up_id: str) -> None:
+        self._api.cancel_follow_up(self._caller(), run_id, follow_up_id)
+
+    def signal(self, signal: Signal) -> str:
+        return self._api.signal(self._caller(), signal)

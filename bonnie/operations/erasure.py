@@ -11,7 +11,17 @@ from datetime import UTC, datetime
 from bonnie.errors import Conflict
 from bonnie.journal import Journal
 from bonnie.scheduling import progress
-from bonnie.store import attachments, inbox, nats_tasks, occurrences, outbox, rejections, runs, sqlite_upkeep
+from bonnie.store import (
+    attachments,
+    follow_ups,
+    inbox,
+    nats_tasks,
+    occurrences,
+    outbox,
+    rejections,
+    runs,
+    sqlite_upkeep,
+)
 from bonnie.store.runs import RunRow
 from bonnie.store.transaction import ReadTransaction, Transaction
 from bonnie.tools.sandbox.workspace import remove_workspace
@@ -23,6 +33,7 @@ IN_PROGRESS = "work in progress"
 WAITING = "a question that waits for an answer"
 UNSENT = "a post that is still to be sent"
 UNDELIVERED = "a post that could not be delivered"
+FOLLOW_UP = "a follow-up that is still to come"
 _REMEDIES = {
     IN_PROGRESS: "Let it finish, or stop it with `bonnie runs cancel`.",
     WAITING: "Answer it, or withdraw it with `bonnie runs cancel`.",
@@ -123,13 +134,16 @@ def _blocking_reason(db: ReadTransaction, run: RunRow) -> str:
     if run.job or inbox.has_unfinished(db, run.id):
         return IN_PROGRESS
     states = {post.state for post in outbox.of_run(db, run.id)}
-    return UNSENT if "pending" in states else UNDELIVERED if "failed" in states else ""
+    if states & {"pending", "failed"}:
+        return UNSENT if "pending" in states else UNDELIVERED
+    return FOLLOW_UP if follow_ups.has_any(db, run.id) else ""
 
 
 def _erase(tx: Transaction, doomed: Sequence[RunRow]) -> None:
     for run in doomed:
         for erase in (progress.erase, inbox.erase, outbox.erase, attachments.erase, nats_tasks.erase):
             erase(tx, run.id)
+        follow_ups.erase(tx, run.id)
         runs.erase(tx, run)
     rejections.erase(tx, [run.address for run in doomed if run.address and not runs.at(tx, run.address)])
     tx.set_meta(_UNSWEPT, [*(tx.get_meta(_UNSWEPT) or ()), *(run.id for run in doomed)])

@@ -3,12 +3,13 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any, Literal, Protocol, runtime_checkable
 
 from bonnie.errors import ConfigError
 from bonnie.protocols import Source, ToolSpec
 from bonnie.threads import Stop
+from bonnie.tools.follow_up_request import FollowUpRequest, FollowUps
 from bonnie.values import ANONYMOUS, Destination, File, Json, Principal
 
 OnCrash = Literal["ask", "retry", "report"]
@@ -82,11 +83,22 @@ class ToolContext:
     task_id: str = ""
     idempotency_key: str = ""  # the same for every execution of one call
     _stop: Stop = field(default_factory=Stop, repr=False)
+    _follow_ups: FollowUps | None = field(default=None, repr=False)
 
     @property
     def cancelled(self) -> bool:
         """Whether the turn was cancelled or ran out of time. A long tool should look, and return."""
         return self._stop.is_set()
+
+    def follow_up(
+        self, text: str, after: float | timedelta | datetime | None = None, on: str | None = None
+    ) -> str:
+        """Have the run receive `text` after some seconds or when the signal `on` comes, whichever is first.
+
+        Returns the follow-up's ID once it is saved. A context that a test has made only checks the values.
+        """
+        request = FollowUpRequest(text, after, on)
+        return self._follow_ups.add(request) if self._follow_ups else ""
 
 
 @dataclass(frozen=True)

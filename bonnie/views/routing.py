@@ -54,6 +54,7 @@ class Route:
     media_type: str = "application/json"
     statuses: Sequence[int] = (200,)  # of success; the first is the usual one
     query: Mapping[str, tuple[type, str]] = field(default_factory=dict)
+    headers: Mapping[str, str] = field(default_factory=dict)  # of the request, each with what it does
     may_be_async: bool = False
     is_public: bool = False
 

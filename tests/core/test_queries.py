@@ -9,7 +9,7 @@ import pytest
 from bonnie.journal import Journal
 from bonnie.runner.state import lifecycle
 from bonnie.runner.state.admission import admit
-from bonnie.store import inbox, nats_tasks, occurrences, runs
+from bonnie.store import follow_ups, inbox, nats_tasks, occurrences, runs
 from bonnie.store.records import Question
 from bonnie.store.sqlite import MIGRATIONS
 from bonnie.values import Input, Limits
@@ -68,6 +68,22 @@ def test_what_looks_for_open_work_does_not_read_finished_work(tmp_path, query):
                 "INSERT INTO occurrences VALUES (NULL,?,'s','cron','','','completed',1,'','[]')", [number]
             )
         assert instructions(tx, lambda: query(tx)) < empty + 50
+
+
+def test_pending_follow_ups_cost_nothing_until_they_are_due(tmp_path):
+    with Journal(tmp_path).transaction() as tx:
+
+        def look():
+            assert not follow_ups.due(tx, tx.now, 1)
+            assert not follow_ups.add_signal(tx, "another key", "null")
+            follow_ups.erase(tx, "another run")
+
+        empty = instructions(tx, look)
+        for number in range(500):
+            row = {"id": str(number), "run_id": "r", "turn_id": "t", "channel": "http", "body": {}}
+            due_at = tx.now + 60 if number % 2 else None
+            follow_ups.add(tx, follow_ups.FollowUpRow(**row, created_at=0, due_at=due_at, signal_key="k"))
+        assert instructions(tx, look) < empty + 50
 
 
 @pytest.mark.parametrize(

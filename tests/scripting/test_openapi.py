@@ -57,11 +57,15 @@ def test_it_needs_the_credential(serve, monkeypatch):
 
 
 def test_real_replies_have_its_shapes_and_no_other_keys(serve):
-    api = serve(call("ask_human", question="Which?", options=["a"]), lambda prompt: "{}", **SCHEDULED)
+    calls = [
+        call("set_follow_up", text="Hi", seconds=999),
+        call("ask_human", question="Which?", options=["a"]),
+    ]
+    api = serve(calls, lambda prompt: "{}", follow_ups=True, **SCHEDULED)
     document = api.ok("/openapi.json")
     for schema in document["components"]["schemas"].values():
         schema["additionalProperties"] = False
-    untried, parts = operations(document), {"address": "desk", "name": "digest", "submission_id": ""}
+    untried, parts = operations(document), {"address": "desk", "name": "digest", "key": "k"}
 
     def check(method, template, body=None):
         response = api.request(method, template.format(**parts), json=body, stream=True)
@@ -86,12 +90,15 @@ def test_real_replies_have_its_shapes_and_no_other_keys(serve):
     check("POST", f"{run}/children", {"key": "k", "text": "Child", "background": True})
     check("POST", "/schedules/{name}/trigger", {})
     until(lambda: check("GET", "/schedules/{name}")["history"][0]["state"] == "completed")
+    check("POST", "/signals/{key}", {"status": "late"})
     for method, path in sorted(untried):
         if method == "GET":
             check(method, path.removeprefix("/bonnie/v1"))
     assert check("POST", run, {"text": "Too soon"})["code"] == "run_waiting"
     check("DELETE", run + "/submissions/{submission_id}")
     assert check("POST", f"{run}/respond", {"responses": [{"text": "a"}]})["output"] == {}
+    parts["follow_up_id"] = check("GET", f"{run}/follow-ups")[0]["id"]
+    check("DELETE", run + "/follow-ups/{follow_up_id}")
     check("POST", "/addresses/{address}")
     for control in ("cancel", "compact", "clear", "cancel-owned", "reset"):
         check("POST", f"{run}/{control}")

@@ -24,7 +24,7 @@ MAX_HEADER_BYTES = 16 * 1024
 SMALLEST_FRAME = 1024
 
 REQUEST_HEADERS = frozenset(
-    {"authorization", "content-type", "accept", "traceparent", "tracestate", "prefer"}
+    {"authorization", "content-type", "accept", "traceparent", "tracestate", "prefer", "idempotency-key"}
 )
 REPLY_HEADERS = ("Allow", "Cache-Control", "Content-Type", "Location", "Retry-After", "Www-Authenticate")
 _NEVER_ALLOWED = re.compile(

@@ -5,7 +5,7 @@ import hashlib
 from bonnie.errors import BadRequest, Conflict, RunRetired
 from bonnie.redaction import scrub
 from bonnie.runner.state import lifecycle
-from bonnie.store import inbox, runs
+from bonnie.store import follow_ups, inbox, runs
 from bonnie.store.runs import RunRow, RunState
 from bonnie.store.transaction import ReadTransaction, Transaction
 from bonnie.values import Child, Input, Json, Usage
@@ -93,6 +93,7 @@ def failure(child: RunRow) -> str:
 def cancel_owned(tx: Transaction, run: RunRow, *, include_background: bool) -> None:
     """Cancel the descendants, then the run, and bar more work under them for good."""
     run.barred = True
+    follow_ups.erase(tx, run.id)
     lifecycle.abort_queued(tx, run, "The work was cancelled before your message was handled.")
     for child in runs.children(tx, run):
         if include_background or not child.background:

@@ -5,7 +5,7 @@ from typing import Any
 
 from bonnie.runner.state import replies, transcript
 from bonnie.runner.state.questions import Decision
-from bonnie.store import inbox, outbox, runs
+from bonnie.store import follow_ups, inbox, outbox, runs
 from bonnie.store.inbox import InputRow
 from bonnie.store.records import (
     CallResult,
@@ -256,6 +256,7 @@ def retire(tx: Transaction, run: RunRow, reason: str = "") -> None:
     if run.state is RunState.RETIRED:
         return
     abort_queued(tx, run, replies.RESET)
+    follow_ups.erase(tx, run.id)
     if run.in_turn or run.state is RunState.WAITING:
         _stop_thread(tx, run)
         _withdraw(tx, run)

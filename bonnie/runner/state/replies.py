@@ -79,7 +79,7 @@ def _unattended_task(db: ReadTransaction, run: RunRow) -> str:
     """The ID of the NATS task that this turn carries on, unless a NATS message waits for its outcome."""
     if run.channel != TASK_CHANNEL or run.parent_id:
         return ""
-    if any(row.channel == TASK_CHANNEL for row in inbox.running(db, run.id)):
+    if any(row.channel == TASK_CHANNEL and "follow_up" not in row.body for row in inbox.running(db, run.id)):
         return ""
     return str(_since_message(db, run.id)[0].data.get("task_id", ""))
 

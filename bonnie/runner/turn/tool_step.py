@@ -10,6 +10,7 @@ from functools import partial
 from bonnie.runner.config import ToolExecution
 from bonnie.runner.state import replies
 from bonnie.runner.state.transcript import OpenCall
+from bonnie.runner.turn.call_follow_ups import CallFollowUps
 from bonnie.runner.turn.check_step import about_call
 from bonnie.runner.turn.state import CheckedCall
 from bonnie.runner.turn.steps import SlowStep, Write
@@ -152,6 +153,7 @@ def _context(turn: Turn, call: StartedCall, stop: Stop) -> ToolContext:
     channel.source = turn.services.config.sources.get(channel)
     channel.destination = replies.destination(run.reply_to[0]) if run.reply_to else None
     identity = f"{run.id}\0{call.open_call.reply_seq}\0{call.record.call}"
+    idempotency_key = hashlib.sha256(identity.encode()).hexdigest()[:32]
     return ToolContext(
         run_id=run.id,
         address=run.address,
@@ -159,8 +161,9 @@ def _context(turn: Turn, call: StartedCall, stop: Stop) -> ToolContext:
         principal=origin.principal,
         approved_by=call.approved_by,
         task_id=origin.task_id,
-        idempotency_key=hashlib.sha256(identity.encode()).hexdigest()[:32],
+        idempotency_key=idempotency_key,
         _stop=stop,
+        _follow_ups=CallFollowUps(turn, idempotency_key, stop),
     )
 
 

@@ -106,4 +106,7 @@ def _parameters(route: Route) -> list[Json]:
     for name, (kind, description) in route.query.items():
         schema = {"type": _TYPES[kind]} | ({} if kind is str else {"minimum": 0})
         parameters.append({"name": name, "in": "query", "description": description, "schema": schema})
+    for name, description in route.headers.items():
+        schema = {"type": "string"}
+        parameters.append({"name": name, "in": "header", "description": description, "schema": schema})
     return [*parameters, _PREFER] if route.may_be_async else parameters

@@ -77,3 +77,32 @@ CREATE TABLE model_calls (
 );
 CREATE INDEX model_calls_by_principal ON model_calls (principal, time);
 CREATE INDEX model_calls_by_time ON model_calls (time);
+
+-- A follow-up is a row here until it is due, and then an input. `FollowUpRow` describes each column.
+CREATE TABLE follow_ups (
+    number INTEGER PRIMARY KEY,
+    id TEXT NOT NULL UNIQUE,
+    run_id TEXT NOT NULL,
+    turn_id TEXT NOT NULL,
+    created_at REAL NOT NULL,
+    due_at REAL,
+    signal_key TEXT,
+    signal_number INTEGER,
+    by_model INTEGER NOT NULL,
+    channel TEXT NOT NULL,
+    body TEXT NOT NULL          -- JSON
+);
+CREATE INDEX follow_ups_by_run ON follow_ups (run_id, number);
+CREATE INDEX follow_ups_due ON follow_ups (due_at, number) WHERE due_at IS NOT NULL;
+CREATE INDEX follow_ups_by_key ON follow_ups (signal_key) WHERE signal_key IS NOT NULL;
+CREATE INDEX follow_ups_by_signal ON follow_ups (signal_number) WHERE signal_number IS NOT NULL;
+
+CREATE TABLE signals (
+    number INTEGER PRIMARY KEY,
+    key TEXT NOT NULL,
+    data TEXT NOT NULL,         -- JSON
+    created_at REAL NOT NULL,
+    taken INTEGER NOT NULL      -- by the follow-ups that it made due
+);
+CREATE INDEX signals_by_key ON signals (key, number);
+CREATE INDEX signals_by_age ON signals (created_at);
