@@ -20,7 +20,7 @@ from bonnie.runner.state.admission import Admitted, admit, check_policy, refuse_
 from bonnie.runner.state.transcript import Transcript
 from bonnie.runner.turn import output
 from bonnie.signals import Signal
-from bonnie.store import follow_ups, inbox, runs
+from bonnie.store import attachments, follow_ups, inbox, runs
 from bonnie.values import (
     Answer,
     Cancellation,
@@ -277,6 +277,14 @@ class RunApi:
         self.require(caller, "read", view := run.view())
         last = next((each.text for each in reversed(transcript.history) if each.role == "assistant"), "")
         return Snapshot(replace(view, response=last), run.seq, transcript.history)
+
+    def file(self, caller: Caller, run_id: str, file_id: str) -> File:
+        """A file that a tool attached, to this reply or an earlier one."""
+        self.get(caller, run_id)
+        with self.journal.read() as db:
+            if (file := attachments.attached(db, run_id, file_id)) is None:
+                raise NotFound("The run has no such file.")
+        return file
 
     def events(self, caller: Caller, run_id: str, cursor: int = 0) -> Iterator[Sequence[Event]]:
         """Batches of events, an empty one at least every second, until shutdown or loss of access."""

@@ -211,6 +211,10 @@ class Sender:
             if opened := outcome.get("opened"):
                 lifecycle.move(tx, channel, target, opened)
             has_ended = outbox.add_receipt(tx, post, outcome)
-        # The files that follow a reply answer the same messages, and need what the platform keeps for those.
-        if has_ended and post.answering and not ((later := outbox.after(tx, post)) and later.file):
+        if has_ended and post.answering and not _continues(post, outbox.after(tx, post)):
             self.platforms[channel].on_ended(tx, post.answering)
+
+
+def _continues(post: Post, later: Post | None) -> bool:
+    """A reply and its files answer the same messages, and all need what the platform keeps for those."""
+    return bool(later and (post.file or later.file) and later.answering == post.answering)

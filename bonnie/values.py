@@ -129,6 +129,18 @@ class File:
 
 
 @dataclass(frozen=True)
+class RunFile:
+    """A file that a tool attached to a reply. `Conversation.download` gets its bytes."""
+
+    run_id: str
+    id: str
+    filename: str
+    media_type: str
+    size: int
+    url: str  # a path on the server, for callers who may read the run
+
+
+@dataclass(frozen=True)
 class Suspend:
     """What a waiting run asks. `kind` is `question`, `approval` or `uncertain`."""
 
@@ -153,6 +165,7 @@ class Run:
     turn_id: str = ""
     response: str = ""
     output: Any = None
+    files: Sequence[RunFile] = ()  # attached since the latest message began a turn
     suspend: Suspend | None = None
     error: str = ""
     usage: Usage = Usage()

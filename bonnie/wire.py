@@ -212,12 +212,21 @@ class SuspendReply(TypedDict):
     expires_at: NotRequired[str]
 
 
+class FileReply(TypedDict):
+    id: str
+    filename: str
+    media_type: str
+    size: int
+    url: str
+
+
 class RunReply(TypedDict):
     turn_id: NotRequired[str]
     run_id: str
     state: str
     response: NotRequired[str]
     output: NotRequired[Any]
+    files: NotRequired[list[FileReply]]
     suspend: NotRequired[SuspendReply]
     usage: NotRequired[UsageReply]
     error: NotRequired[str]
@@ -336,10 +345,16 @@ def suspend(asked: values.Suspend) -> Json:
     return shape | drop_empty(approvers=list(asked.approvers), expires_at=timestamp(asked.expires_at))
 
 
+def files(view: values.Run) -> list[Json]:
+    return [{key: getattr(each, key) for key in FileReply.__annotations__} for each in view.files]
+
+
 def run(view: values.Run) -> Json:
     shape = drop_empty(turn_id=view.turn_id, run_id=view.id, state=view.state, response=view.response)
     if view.output is not None:
         shape["output"] = view.output
+    if view.files:
+        shape["files"] = files(view)
     return shape | drop_empty(
         suspend=view.suspend and suspend(view.suspend), usage=usage(view.usage), error=view.error
     )

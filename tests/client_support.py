@@ -5,13 +5,14 @@ import threading
 
 from click.testing import CliRunner
 
-from bonnie import Principal, Unauthenticated, tool
+from bonnie import File, Principal, ToolContext, Unauthenticated, tool
 from bonnie.cli import main
 from bonnie.errors import ModelError
 from bonnie.testing import ScriptedModel, call, last_said
 
 READY = "\x1b[?2004h"  # the chat's prompt turns bracketed paste on once it reads keys
 HOSTILE = "a\x1b]0;title\x07b\x1b[2Jc\x9b31md\re\x08f\u202eg"
+REPORT = File("Übersicht.png", "image/png", bytes(range(256)) * 300)
 HOSTILE_SPELLED = r"a\x1b]0;title\x07b\x1b[2Jc\x9b31md\re\x08f\u202eg"
 
 
@@ -38,7 +39,11 @@ class Desk:
         def noisy(text: str) -> str:
             return text
 
-        self.settings = {"model": self.model, "tools": [refund, noisy], "name": "desk"}
+        def export(ctx: ToolContext) -> str:
+            ctx.attach(REPORT)
+            return "attached"
+
+        self.settings = {"model": self.model, "tools": [refund, noisy, export], "name": "desk"}
 
     def _step(self, prompt):
         if prompt.system.startswith("Summarise"):
@@ -54,6 +59,7 @@ class Desk:
             "count": call("ask_human", question="How many?", options=["2", "4"]),
             "refund": ["I will refund it.", call("refund", cents=250)],
             "fail": ModelError(f"The model is down. {HOSTILE}"),
+            "export": call("export"),
             "json": json.dumps({"floor": 2}),
             "hostile": [HOSTILE, call("noisy", text=HOSTILE)],
             "hostile question": call("ask_human", question=HOSTILE, options=[HOSTILE]),

@@ -56,6 +56,8 @@ def show_run(snapshot: Snapshot) -> None:
             echo(_labelled(label, one_line(value)))
     if snapshot.messages:
         echo("\n" + "\n".join(line for message in snapshot.messages for line in _entries(message)))
+    if run.files:
+        echo("\n" + files(run))
     if run.suspend:
         echo("\n" + _labelled("Waiting", question(run.suspend)))
         echo(_labelled("Answer", _answer_command(run.id, run.suspend)))
@@ -100,6 +102,11 @@ def question(asked: Suspend, *, numbered: bool = False) -> str:
 def _answer_command(run_id: str, asked: Suspend) -> str:
     how = "--approve (or --reject)" if asked.kind == "approval" else "TEXT"
     return f"bonnie runs answer {run_id} --turn {asked.turn_id} {how}"
+
+
+def files(run: Run, how: str = "") -> str:
+    listed = [_labelled("Attached", f"{one_line(file.filename)} ({file.size:,} bytes)") for file in run.files]
+    return "\n".join([*listed, _labelled("Save with", how or f"bonnie runs download {run.id}")])
 
 
 def outcome(run: Run) -> str:

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import click
@@ -14,6 +15,7 @@ from bonnie.cli import run_trace, run_views
 from bonnie.cli.connection import EXIT_CODES, FAILED, Connection, connection_options, exiting_on_errors
 from bonnie.cli.delete import delete
 from bonnie.cli.journals import journal_option
+from bonnie.cli.saving import save_files
 from bonnie.cli.terminal import echo, echo_json, piped_input
 from bonnie.client import Client
 from bonnie.client.conversation import Conversation
@@ -164,6 +166,16 @@ def send(connection: Connection, run_id: str, text: tuple[str, ...], wait: bool,
 
 @runs.command()
 @_over_the_api
+@click.option("--to", "folder", type=click.Path(path_type=Path), default=".", help="The folder to save in.")
+def download(connection: Connection, run_id: str, folder: Path, as_json: bool) -> None:
+    """Save the files that came with a run's latest reply. No existing file is replaced."""
+    with _attached(connection, run_id, as_json) as conversation:
+        paths = [str(path) for path in save_files(conversation, conversation.get().files, folder)]
+    _report({"run_id": run_id, "saved": paths}, "\n".join(paths), as_json)
+
+
+@runs.command()
+@_over_the_api
 @click.option("--turn", metavar="TURN_ID", default="", help="Cancel only if this is still the latest turn.")
 def cancel(connection: Connection, run_id: str, turn: str, as_json: bool) -> None:
     """Stop a run's turn, or withdraw its question."""
@@ -229,5 +241,7 @@ def _report(shape: Json, sentence: str, as_json: bool) -> None:
 
 def _report_turn(run: Run, as_json: bool) -> None:
     _report(wire.run(run), run_views.outcome(run), as_json)
+    if run.files and not as_json:
+        echo(run_views.files(run), err=True)
     if run.state == "cancelled":
         sys.exit(FAILED)

@@ -18,6 +18,7 @@ from bonnie.values import (
     FollowUp,
     Json,
     Run,
+    RunFile,
     Snapshot,
     Submission,
     Suspend,
@@ -65,6 +66,7 @@ class Backend(Protocol):
     def get(self, run_id: str) -> Run: ...
     def wait(self, run_id: str, seconds: float) -> Run: ...
     def snapshot(self, run_id: str) -> Snapshot: ...
+    def download(self, file: RunFile) -> File: ...
     def events(self, run_id: str, cursor: int) -> Generator[Event, None, None]: ...
     def cancel(self, run_id: str, turn_id: str) -> Cancellation: ...
     def reset(self, run_id: str, reason: str) -> None: ...
@@ -161,6 +163,12 @@ class Conversation:
 
     def snapshot(self) -> Snapshot:
         return self._backend.snapshot(self._id())
+
+    def download(self, file: RunFile) -> File:
+        """One of `run.files`, with its bytes."""
+        if not isinstance(file, RunFile):
+            raise TypeError("download takes one of run.files.")
+        return self._backend.download(file)
 
     def events(self, cursor: int = 0) -> Generator[Event, None, None]:
         """The events past the cursor, until the run is retired. A broken stream resumes by itself."""

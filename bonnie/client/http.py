@@ -17,9 +17,11 @@ from bonnie.values import (
     Cancellation,
     Child,
     Event,
+    File,
     FollowUp,
     Json,
     Run,
+    RunFile,
     Snapshot,
     Submission,
     drop_empty,
@@ -107,6 +109,13 @@ class RemoteBackend:
 
     def snapshot(self, run_id: str) -> Snapshot:
         return self._ask(replies.snapshot, "GET", _run(run_id, "/snapshot"))
+
+    def download(self, file: RunFile) -> File:
+        # Not by its `url`, which would let a reply choose where the token is sent.
+        data = self._link.content("GET", _run(file.run_id, f"/files/{segment(file.id)}"))
+        if len(data) != file.size:
+            raise self._link.unexpected(f"{len(data)} bytes for a file of {file.size}")
+        return File(file.filename, file.media_type, data)
 
     def events(self, run_id: str, cursor: int) -> Generator[Event, None, None]:
         patience = RetryBudget(self._link.retry_seconds)

@@ -16,9 +16,11 @@ from bonnie.values import (
     Cancellation,
     Child,
     Event,
+    File,
     FollowUp,
     Principal,
     Run,
+    RunFile,
     Snapshot,
     Submission,
 )
@@ -89,6 +91,9 @@ class LocalBackend:
 
     def snapshot(self, run_id: str) -> Snapshot:
         return self._api.snapshot(self._caller(), run_id)
+
+    def download(self, file: RunFile) -> File:
+        return self._api.file(self._caller(), file.run_id, file.id)
 
     def events(self, run_id: str, cursor: int) -> Generator[Event, None, None]:
         # A stream also ends when its reader falls behind, and then resumes like any other.

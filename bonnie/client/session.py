@@ -86,13 +86,17 @@ class ApiSession:
     def close(self) -> None:
         self._session.close()
 
-    def call(self, method: str, path: str, *, keyed: bool = False, **options: Any) -> Any:
-        """The reply's JSON. A call that changes something is tried again only if it is `keyed`."""
+    def call(self, method: str, path: str, **options: Any) -> Any:
+        """The reply's JSON."""
+        content = self.content(method, path, **options)
+        return self._json(content) if content else None
+
+    def content(self, method: str, path: str, *, keyed: bool = False, **options: Any) -> bytes:
+        """The reply's bytes. A call that changes something is tried again only if it is `keyed`."""
         patience = RetryBudget(self.retry_seconds if keyed or method == "GET" else 0)
         while True:
             try:
-                content = self._send(method, path, **options).content
-                return self._json(content) if content else None
+                return self._send(method, path, **options).content
             except BonnieError as error:
                 patience.bear(error)
 

@@ -38,7 +38,13 @@ def may_still_land(post: Post) -> bool:
     return abs(time.time() - post.sending_since) < base.LANDING_SECONDS * base.SLOWEST_LANDING
 
 
-def deliver(post: Post, platform: Platform, asked: Post | None, file: File | None = None) -> Json:
+def deliver(
+    post: Post,
+    platform: Platform,
+    asked: Post | None,
+    file: File | None = None,
+    preview: Preview | None = None,
+) -> Json:
     """Send the post's next part and return its receipt. `asked` is the question that it settles."""
     assert post.parts is not None
     target = post.destination.target
@@ -63,8 +69,8 @@ def deliver(post: Post, platform: Platform, asked: Post | None, file: File | Non
             return _show_verdict(asked, part, platform)
         if (post.question or {}).get("verdict") == "answered":
             return {}
-    if index == 0 and post.preview and platform.previews:
-        receipt = _end_preview(post, Preview.from_json(post.preview), part, platform.previews)
+    if preview and platform.previews:
+        receipt = _end_preview(post, preview, part, platform.previews)
         if receipt is not None:
             return receipt
     try:

@@ -164,6 +164,8 @@ def collect_tools(entries: Iterable[Any], *, connect: bool = True) -> dict[str, 
     if subagents:
         _require_unique("subagents", [each.name for each in subagents])
         found.append(_delegate_to(tuple(subagents)))
+    taken = {tool.name for tool in found if not tool.is_replaceable}
+    found = [tool for tool in found if not (tool.is_replaceable and tool.name in taken)]
     _require_unique("tools", [tool.name for tool in found])
     return {tool.name: tool for tool in found}
 

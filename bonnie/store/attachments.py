@@ -1,11 +1,13 @@
 """The bytes of attachments, kept apart so that records stay small."""
 
 import hashlib
+import re
 from collections.abc import Sequence
 
 from bonnie.redaction import scrub
+from bonnie.store.records import read_records
 from bonnie.store.transaction import ReadTransaction, Transaction
-from bonnie.values import File, Json
+from bonnie.values import File, Json, RunFile
 
 
 def store(tx: Transaction, run_id: str, files: Sequence[File]) -> list[Json]:
@@ -26,6 +28,33 @@ def load(db: ReadTransaction, run_id: str, references: Sequence[Json]) -> list[F
         File(each["filename"], each["media_type"], db.one(query, (run_id, each["digest"]))[0])
         for each in references
     ]
+
+
+def attach(tx: Transaction, run_id: str, seq: int, files: Sequence[File]) -> list[Json]:
+    """Save files for the person. Each one's ID names the record at `seq`, which must list them."""
+    return [
+        reference | {"id": f"{seq}-{at}", "size": len(files[at].data)}
+        for at, reference in enumerate(store(tx, run_id, files))
+    ]
+
+
+def attached(db: ReadTransaction, run_id: str, file_id: str) -> File | None:
+    """A file for the person, by its ID. No other file of the run has one."""
+    if position := re.fullmatch(r"([0-9]{1,9})-[0-9]+", file_id):
+        for record in read_records(db, run_id, int(position[1]) - 1, int(position[1])):
+            wanted = [each for each in record.data.get("attached", ()) if each["id"] == file_id]
+            return next(iter(load(db, run_id, wanted)), None)
+    return None
+
+
+def described(run_id: str, references: Sequence[Json] | None) -> tuple[RunFile, ...]:
+    folder = f"/bonnie/v1/runs/{run_id}/files"
+    return tuple(
+        RunFile(
+            run_id, each["id"], each["filename"], each["media_type"], each["size"], f"{folder}/{each['id']}"
+        )
+        for each in references or ()
+    )
 
 
 def erase(tx: Transaction, run_id: str) -> None:

@@ -52,6 +52,7 @@ def as_run(run_id: str, outcome: Json) -> Run:
         turn_id=outcome.get("turn_id", ""),
         response=outcome.get("response", ""),
         output=outcome.get("output"),
+        files=attachments.described(run_id, outcome.get("files")),
         suspend=Question.from_json(outcome["question"]).to_suspend() if "question" in outcome else None,
         error=outcome.get("error", ""),
         usage=Usage(*outcome.get("usage", ())),

@@ -26,7 +26,7 @@ class Post:
     answering: Sequence[Json] = ()  # the `Input.receipt` of each message that this answers
     actions: str = ""  # for `failure`: `done` or `begun`, if a tool was called on the way to it
     file: Json | None = None  # for `file`: a reference to one of the run's files
-    preview: Json | None = None  # the turn's preview, which this post replaces or removes
+    listed_files: Sequence[Json] = ()  # for a NATS result, which names the files and does not carry them
     id: str = field(default_factory=new_id)
     number: int = 0
     state: str = "pending"
@@ -61,7 +61,7 @@ def _body(post: Post) -> str:
         answering=post.answering,
         actions=post.actions,
         file=post.file,
-        preview=post.preview,
+        listed_files=post.listed_files,
         installation_id=post.destination.installation_id,
         sending_since=post.sending_since,
     )

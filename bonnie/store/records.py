@@ -134,7 +134,8 @@ class CallResult(Body):
     call: str
     text: str = ""
     error: bool = False
-    files: Sequence[Json] = ()
+    files: Sequence[Json] = ()  # for the model
+    attached: Sequence[Json] = ()  # for the person
 
 
 @dataclass(frozen=True)
@@ -284,6 +285,19 @@ def last_of(db: ReadTransaction, run_id: str, record_type: str, before: float = 
     return next(
         iter(_select(db, f"run_id = ? AND seq = ({newest})", (run_id, run_id, record_type, before))), None
     )
+
+
+def of_latest_turn(db: ReadTransaction, run_id: str) -> list[Record]:
+    """The records since a message or an answer last began a turn. A recovery carries its turn on."""
+    where = (
+        "run_id = ? AND seq = (SELECT max(seq) FROM records WHERE run_id = ? AND type = 'turn' AND seq < ?)"
+    )
+    start = 2**62
+    while marks := _select(db, where, (run_id, run_id, start)):
+        start = marks[0].seq
+        if marks[0].data.get("cause") != "recovery":
+            break
+    return read_records(db, run_id, start)
 
 
 def last_seq(db: ReadTransaction, run_id: str, record_type: str) -> int:

@@ -10,7 +10,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple, cast
 
 from bonnie.errors import InvalidRunId, NotFound
-from bonnie.store import nats_tasks, records, totals
+from bonnie.store import attachments, nats_tasks, records, totals
 from bonnie.store.records import Body, Question, StateChanged
 from bonnie.store.search import search_condition
 from bonnie.store.transaction import ReadTransaction, Transaction, contains, dumps, loads
@@ -121,6 +121,7 @@ class RunRow:
     output: Any = None
     question: Question | None = None
     reply_to: list[Json] | None = None
+    files: list[Json] | None = None  # attached to the reply that is under way, or to the last one
     usage: list[Any] | None = None
     total_usage: list[Any] | None = None
     number: int = 0
@@ -195,6 +196,7 @@ class RunRow:
             turn_id=self.turn_id,
             response=self.response,
             output=self.output,
+            files=attachments.described(self.id, self.files),
             suspend=self.question.to_suspend() if self.question else None,
             error=self.error,
             usage=Usage.from_json(self.usage),

@@ -10,6 +10,7 @@ from bonnie.errors import ConfigError
 from bonnie.protocols import Source, ToolSpec
 from bonnie.threads import Stop
 from bonnie.tools.follow_up_request import FollowUpRequest, FollowUps
+from bonnie.tools.outgoing import OutgoingFiles
 from bonnie.values import ANONYMOUS, Destination, File, Json, Principal
 
 OnCrash = Literal["ask", "retry", "report"]
@@ -83,12 +84,20 @@ class ToolContext:
     task_id: str = ""
     idempotency_key: str = ""  # the same for every execution of one call
     _stop: Stop = field(default_factory=Stop, repr=False)
+    _outgoing: OutgoingFiles = field(default_factory=OutgoingFiles, repr=False, compare=False)
     _follow_ups: FollowUps | None = field(default=None, repr=False)
 
     @property
     def cancelled(self) -> bool:
         """Whether the turn was cancelled or ran out of time. A long tool should look, and return."""
         return self._stop.is_set()
+
+    def attach(self, file: File) -> None:
+        """Send a file to the person with the turn's reply, unless this call fails. The model does not see it.
+
+        Raises `ToolError` at once for a file that is too large.
+        """
+        self._outgoing.add(file)
 
     def follow_up(
         self, text: str, after: float | timedelta | datetime | None = None, on: str | None = None
@@ -105,7 +114,8 @@ class ToolContext:
 class ToolOutput:
     text: str
     is_error: bool = False
-    files: Sequence[File] = ()
+    files: Sequence[File] = ()  # for the model
+    attached: Sequence[File] = ()  # for the person
     is_lost: bool = False  # no answer came from a remote tool, so `on_crash` decides what follows
 
 
@@ -123,6 +133,7 @@ class Tool:
     on_crash: OnCrash = "ask"
     timeout: float | None = None  # seconds
     parallel: bool = False  # whether it may run beside the calls next to it
+    is_replaceable: bool = False  # a built-in that gives way to the application's own tool of its name
     kind: Literal["function", "question", "approval", "delegate"] = "function"
 
     def __post_init__(self) -> None:

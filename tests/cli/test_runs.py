@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 from broker_support import nats_server
-from client_support import HOSTILE, HOSTILE_SPELLED, Desk, bonnie, by_name, has_controls
+from client_support import HOSTILE, HOSTILE_SPELLED, REPORT, Desk, bonnie, by_name, has_controls
 
 from bonnie import NatsApi
 
@@ -150,3 +150,16 @@ def test_over_nats(make_agent, tmp_path, monkeypatch):
         assert (nobody.exit_code, nobody.output.count("\n"), "elsewhere" in nobody.output) == (6, 1, True)
         assert "may have been saved" not in nobody.output
         agent.stop()
+
+
+def test_files_are_offered_and_saved_without_replacing_any(desk):
+    run_id = desk.api.say("hi")["run_id"]
+    assert "no files" in bonnie("runs", "download", run_id).stderr
+    sent = bonnie("runs", "send", run_id, "export")
+    assert (sent.stdout, f"bonnie runs download {run_id}" in sent.stderr) == ("got attached\n", True)
+    assert "Übersicht.png (76,800 bytes)" in bonnie("runs", "show", run_id).stdout
+    assert bonnie("runs", "download", run_id, "--to", "out").stdout == "out/Übersicht.png\n"
+    Path("Übersicht.png").write_text("mine")
+    assert bonnie("chat", stdin="export\n/save\n").stdout == "got attached\nSaved Übersicht-2.png\n"
+    assert Path("Übersicht-2.png").read_bytes() == Path("out/Übersicht.png").read_bytes() == REPORT.data
+    assert Path("Übersicht.png").read_text() == "mine"

@@ -7,7 +7,7 @@ from itertools import takewhile
 
 import pytest
 from broker_support import nats_server
-from client_support import by_name
+from client_support import REPORT, by_name
 from flask import Flask
 from support import until
 
@@ -300,3 +300,13 @@ def test_the_events_of_a_retired_run_end_from_any_cursor(connect):
     *_, last = run.events()
     assert [each.state for each in run.events(last.seq - 1)] == ["retired"]
     assert list(run.events(last.seq)) == []
+
+
+def test_only_a_reader_of_the_run_downloads_its_file(connect):
+    desk = connect("ada").at("desk")
+    [file] = desk.send("export").files
+    assert desk.get().files == desk.snapshot().run.files == (file,)
+    assert desk.send("hello").files == desk.get().files == ()
+    assert desk.download(file) == REPORT
+    with pytest.raises(errors.Forbidden):
+        connect("bob").attach(file.run_id).download(file)

@@ -5,7 +5,7 @@ from flask import Flask
 from jsonschema import Draft202012Validator
 from support import Api, until
 
-from bonnie import Schedule, allow_anonymous
+from bonnie import File, Schedule, ToolContext, allow_anonymous
 from bonnie.testing import call
 
 SCHEDULED = {
@@ -57,11 +57,15 @@ def test_it_needs_the_credential(serve, monkeypatch):
 
 
 def test_real_replies_have_its_shapes_and_no_other_keys(serve):
+    def export(ctx: ToolContext) -> None:
+        ctx.attach(File("a.csv", "text/csv", b"1,2"))
+
     calls = [
+        call("export"),
         call("set_follow_up", text="Hi", seconds=999),
         call("ask_human", question="Which?", options=["a"]),
     ]
-    api = serve(calls, lambda prompt: "{}", follow_ups=True, **SCHEDULED)
+    api = serve(calls, lambda prompt: "{}", tools=[export], follow_ups=True, **SCHEDULED)
     document = api.ok("/openapi.json")
     for schema in document["components"]["schemas"].values():
         schema["additionalProperties"] = False
@@ -75,6 +79,8 @@ def test_real_replies_have_its_shapes_and_no_other_keys(serve):
         with response:
             if not described:
                 assert response.content == b""
+            elif "*/*" in described:
+                assert response.content == b"1,2"
             elif (media_type := response.headers["Content-Type"].partition(";")[0]) == "text/plain":
                 assert media_type in described
             else:
@@ -85,7 +91,7 @@ def test_real_replies_have_its_shapes_and_no_other_keys(serve):
         return None
 
     parts |= check("POST", "/runs", {"text": "Hi", "address": "desk", "output_schema": {}})
-    run = "/runs/{run_id}"
+    run, parts["file_id"] = "/runs/{run_id}", parts["files"][0]["id"]
     parts["submission_id"] = check("POST", f"{run}/submissions", {"text": "Later", "context": ["c"]})["id"]
     check("POST", f"{run}/children", {"key": "k", "text": "Child", "background": True})
     check("POST", "/schedules/{name}/trigger", {})

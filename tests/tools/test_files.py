@@ -257,7 +257,7 @@ def test_built_in_tool_waits_for_its_approval(make_desk):
 def test_only_read_only_tools_repeat_after_a_crash(make_agent):
     make_agent(sandbox=(sandbox := Sandbox(shell="unsandboxed")))
     repeated = {tool.name for tool in sandbox.tools() if tool.on_crash == "retry"}
-    assert repeated == {"read_file", "list_files", "find", "grep"}
+    assert repeated == {"read_file", "list_files", "find", "grep", "send_file"}
 
 
 @pytest.mark.parametrize(

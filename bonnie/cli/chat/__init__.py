@@ -71,4 +71,6 @@ def _through_a_pipe(dialogue: Dialogue) -> int:
         else:
             echo(run_views.outcome(result), err=True)
             code = FAILED
+        if not isinstance(result, str) and result.files:
+            echo(run_views.files(result, "/save"), err=True)
     return code

@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Sequence
+from pathlib import Path
 
 from bonnie.cli.run_views import shortcuts
+from bonnie.cli.saving import save_files
 from bonnie.client import Client
 from bonnie.errors import Conflict, NotFound
 from bonnie.values import Message, Run, Suspend, new_id
@@ -15,6 +17,7 @@ CONTROLS = {
     "/cancel": "stop the work in progress, or withdraw the question",
     "/clear": "have the agent forget what was said",
     "/compact": "summarise the older messages",
+    "/save": "save the latest reply's files in this folder",
     "/help": "list these controls",
     "/exit": "leave; so do /quit and Ctrl-D",
 }
@@ -106,6 +109,10 @@ class Dialogue:
         if control == "/cancel":
             is_requested = self._conversation.cancel().status == "requested"
             return "Cancelled." if is_requested else "Nothing is running."
+        if control == "/save":
+            if not (files := self._conversation.get().files):
+                return "The latest reply has no files."
+            return "\n".join(f"Saved {path}" for path in save_files(self._conversation, files, Path()))
         if control == "/clear":
             self._conversation.clear()
             return "The agent remembers nothing of this conversation now."

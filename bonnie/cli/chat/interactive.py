@@ -11,6 +11,7 @@ from prompt_toolkit.input.typeahead import clear_typeahead
 from prompt_toolkit.key_binding import KeyBindings
 from prompt_toolkit.patch_stdout import patch_stdout
 
+from bonnie.cli import run_views
 from bonnie.cli.chat.dialogue import CONTROLS, EXITS, Dialogue
 from bonnie.cli.chat.screen import Screen
 from bonnie.cli.connection import explain
@@ -102,6 +103,8 @@ class InteractiveChat:
                 self._screen.status("Cancelling", "Ctrl-C stops waiting")
                 run = self._watch(conversation)
         self._dialogue.run = run
+        if run.files:
+            self._screen.note(f"{run_views.files(run, '/save')}\n", "cyan")
         if run.state == "failed":
             self._screen.error(f"The turn failed: {run.error}\n/retry sends your message again.\n")
         elif run.state in ("cancelled", "retired"):

@@ -44,6 +44,7 @@ class TaskResult(TaskReport):
     """Check `error` as well as `state`: a refused answer has the run's state, which may be `completed`."""
 
     response: str = ""
+    files: tuple[dict[str, Any], ...] = ()  # as a run's JSON lists them; the run API serves the bytes
     suspend: Suspend | None = None
     error: str = ""
     answer_subject: str = ""

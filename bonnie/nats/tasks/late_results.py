@@ -7,11 +7,12 @@ what follows is saved in the outbox with its turn, and goes from there to the re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from bonnie.nats.service import LogOnce
 from bonnie.nats.tasks import messages
 from bonnie.runner.runtime import POLL_SECONDS, Runtime
-from bonnie.store import outbox
+from bonnie.store import attachments, outbox
 from bonnie.store.outbox import Post
 from bonnie.store.records import Question
 from bonnie.threads import spawn
@@ -53,7 +54,8 @@ def _publish_due(runtime: Runtime, publish: Publish) -> bool:
         tasks = [target for channel, target, *_ in outbox.next_posts(db) if channel == messages.CHANNEL]
         posts = [post for task_id in tasks if (post := outbox.head(db, messages.CHANNEL, task_id))]
     for post in posts:
-        publish(post.destination.target, _outcome(post), f"bonnie.nats.result.{post.id}")
+        outcome = replace(_outcome(post), files=attachments.described(post.run_id, post.listed_files))
+        publish(post.destination.target, outcome, f"bonnie.nats.result.{post.id}")
         post.parts = [post.text]
         with runtime.journal.transaction() as tx:
             outbox.add_receipt(tx, post, {})

@@ -139,6 +139,7 @@ def result(task_id: str, run: Run | None, error: str = "") -> Json:
         run_id=run.id,
         state=run.state,
         response=run.response,
+        files=wire.files(run),
         suspend=suspend(run.suspend),
         error=error or run.error,
     )
@@ -150,6 +151,8 @@ def fitted(outcome: Json, broker_limit: int) -> bytes:
     if len(whole) <= min(MAX_MESSAGE, broker_limit - HEADER_ROOM):
         return whole
     kept = {
-        key: value for key, value in outcome.items() if key not in ("state", "response", "suspend", "error")
+        key: value
+        for key, value in outcome.items()
+        if key not in ("state", "response", "files", "suspend", "error")
     }
     return encode(kept | {"state": "failed", "error": "result too large"})

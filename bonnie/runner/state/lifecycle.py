@@ -16,6 +16,7 @@ from bonnie.store.records import (
     TurnBegan,
     UserMessage,
     Verdict,
+    of_latest_turn,
 )
 from bonnie.store.runs import Job, RunRow, RunState
 from bonnie.store.transaction import Transaction, searchable
@@ -42,7 +43,7 @@ def start_or_queue(tx: Transaction, run: RunRow, row: InputRow) -> None:
 def start_input(tx: Transaction, run: RunRow, row: InputRow) -> None:
     if row.kind == "clear":
         run.record(tx, HistoryCleared())
-        run.response, run.output = "", None
+        run.response, run.output, run.files = "", None, None
         inbox.set_state(tx, row, "done", {"state": run.state})
         replies.queue_notice(tx, row, replies.CLEARED)
     elif row.kind == "compact":
@@ -51,7 +52,7 @@ def start_input(tx: Transaction, run: RunRow, row: InputRow) -> None:
     else:
         if row.body.get("submission") and run.state is not RunState.PENDING:
             run.set_state(tx, RunState.PENDING)
-        run.reply_to = None
+        run.reply_to = run.files = None
         run.from_broker = row.body.get("from_broker", False)
         run.sender = searchable(Principal.from_json(row.body.get("principal")).name)
         channel = row.channel if row.channel != run.channel else ""
@@ -90,12 +91,17 @@ def add_steer(tx: Transaction, run: RunRow, row: InputRow) -> None:
 def complete(tx: Transaction, run: RunRow, reply_seq: int, text: str, output: Any = None) -> None:
     run.record(tx, TurnAnswered(reply_seq))
     run.output = output
+    if not text.strip():  # the model said it all beside its calls
+        response = replies.paragraphs(*replies.said_beside_calls(of_latest_turn(tx, run.id)))
+        run.response = response or run.response
+    else:
+        response = text
     replies.send(tx, run, "reply", text)
     _close(
         tx,
         run,
         RunState.COMPLETED,
-        drop_empty(response=text) | ({} if output is None else {"output": output}),
+        drop_empty(response=response) | ({} if output is None else {"output": output}),
     )
 
 
@@ -132,7 +138,10 @@ def close_cancelled(tx: Transaction, run: RunRow) -> None:
 def _close(tx: Transaction, run: RunRow, state: RunState, outcome: Json) -> None:
     run.set_state(tx, state, error=outcome.get("error", ""))
     run.end_job()
-    run.last_ending = outcome = outcome | drop_empty(state=state.value, turn_id=run.turn_id, usage=run.usage)
+    if state in (RunState.FAILED, RunState.CANCELLED):
+        run.files = None  # there is no reply to carry them
+    outcome = outcome | drop_empty(state=state.value, turn_id=run.turn_id, usage=run.usage, files=run.files)
+    run.last_ending = outcome
     tx.notify(run.id, "0")
     for row in inbox.running(tx, run.id):
         inbox.set_state(tx, row, _INPUT_STATES[state], outcome)

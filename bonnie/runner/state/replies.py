@@ -1,9 +1,14 @@
 """What a run puts in the outbox, in the same transaction as the change that it reports."""
 
+from collections.abc import Sequence
+from functools import partial
+from itertools import groupby
+from typing import Any
+
 from bonnie.store import inbox, outbox
 from bonnie.store.inbox import InputRow
 from bonnie.store.outbox import Post, PostKind
-from bonnie.store.records import CallResult, CallStarted, Question, Record, read_records
+from bonnie.store.records import CallResult, CallStarted, Question, Record, of_latest_turn, read_records
 from bonnie.store.runs import RunRow, RunState
 from bonnie.store.transaction import ReadTransaction, Transaction
 from bonnie.values import Destination, Json, Principal, drop_empty
@@ -46,13 +51,38 @@ def destination(place: Json) -> Destination:
 def send(tx: Transaction, run: RunRow, kind: PostKind, text: str, question: Json | None = None) -> None:
     # By the task protocol, cancelling a run that waits gives no new result.
     if run.state is not RunState.WAITING and (task_id := _unattended_task(tx, run)):
-        _queue(tx, run, Destination(TASK_CHANNEL, task_id), kind, text, question, [])
+        task, listed = Destination(TASK_CHANNEL, task_id), run.files if kind in ("reply", "question") else ()
+        outbox.queue(tx, _post(run, task, kind, text=text, question=question, listed_files=listed))
     if not run.reply_to:
         return
     actions = _actions(tx, _since_message(tx, run.id)) if kind == "failure" else ""
+    turn = of_latest_turn(tx, run.id) if kind != "notice" else []
+    asides, files = said_beside_calls(turn), []
+    if kind in ("reply", "question"):
+        # A question's own text is the last of those already.
+        text = paragraphs(*asides, text if kind == "reply" else "")
+        files = [file for record in turn for file in record.data.get("attached", ())]
     for place in run.reply_to:
-        _queue(tx, run, destination(place), kind, text, question, place.get("answering", []), actions)
+        post = partial(_post, run, destination(place), answering=place.get("answering", []))
+        words = [post(kind, text=text, question=question, actions=actions)]
+        if kind == "failure" and asides:
+            words.insert(0, post("notice", text=paragraphs(*asides)))
+        uploads = [post("file", file=file) for file in files]
+        # A question comes last, so that it is asked about what has been shown.
+        for each in uploads + words if question else words + uploads:
+            outbox.queue(tx, each)
     run.reply_to = [destination(place).to_json() for place in run.reply_to]
+
+
+def said_beside_calls(turn: Sequence[Record]) -> list[str]:
+    """What the model wrote along with its tool calls. A chat gets it when the turn ends."""
+    replies = (record.data for record in turn if record.type == "reply")
+    return [reply["text"] for reply in replies if reply.get("calls") and reply.get("text", "").strip()]
+
+
+def paragraphs(*texts: str) -> str:
+    """The texts in order, without the blank ones, or one that only repeats the one before."""
+    return "\n\n".join(text for text, _ in groupby(filter(str.strip, texts)))
 
 
 def _since_message(db: ReadTransaction, run_id: str) -> list[Record]:
@@ -134,8 +164,9 @@ def _queue(
     text: str,
     question: Json | None,
     answering: list[Json],
-    actions: str = "",
 ) -> None:
-    post = Post(destination=to, kind=kind, text=text, question=question, answering=answering, actions=actions)
-    post.run_id, post.turn_id = run.id, run.turn_id
-    outbox.queue(tx, post)
+    outbox.queue(tx, _post(run, to, kind, text=text, question=question, answering=answering))
+
+
+def _post(run: RunRow, to: Destination, kind: PostKind, **content: Any) -> Post:
+    return Post(destination=to, kind=kind, run_id=run.id, turn_id=run.turn_id, **content)

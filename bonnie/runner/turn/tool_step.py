@@ -4,7 +4,7 @@ import hashlib
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from bonnie.runner.config import ToolExecution
@@ -21,9 +21,10 @@ from bonnie.store.records import CallResult, CallStarted, CallTimedOut, LateResu
 from bonnie.store.runs import RunRow
 from bonnie.store.transaction import Transaction
 from bonnie.threads import NoThread, Stop
+from bonnie.tools.outgoing import OutgoingFiles
 from bonnie.tools.results import capped, run_tool
 from bonnie.tools.tool import ChannelName, ToolContext, ToolOutput
-from bonnie.values import Principal
+from bonnie.values import File, Principal
 
 # How long a tool has to notice `ctx.cancelled` and return, before its thread is abandoned.
 TIMEOUT_GRACE_SECONDS = 0.25
@@ -126,12 +127,21 @@ class SaveResult(Write):
 
     def save(self, tx: Transaction, run: RunRow) -> None:
         files = attachments.store(tx, run.id, self.output.files)
-        run.record(tx, CallResult(self.call_id, self.output.text, self.output.is_error, files))
+        attached = attachments.attach(tx, run.id, run.seq + 1, self._attached(tx))
+        run.record(tx, CallResult(self.call_id, self.output.text, self.output.is_error, files, attached))
+        if attached:
+            run.files = [*(run.files or ()), *attached]
         for call_id in self.skipped:
             text = "Not run, because an earlier call in this step was rejected."
             run.record(tx, CallResult(call_id, text, error=True))
         if self.child_id:
             runs.get(tx, self.child_id).awaited = False
+
+    def _attached(self, tx: Transaction) -> Sequence[File]:
+        """A subagent has nobody to show its files to, so they go with its parent's reply."""
+        if self.child_id:
+            return attachments.load(tx, self.child_id, runs.get(tx, self.child_id).files or ())
+        return self.output.attached
 
 
 @dataclass(frozen=True)
@@ -163,6 +173,9 @@ def _context(turn: Turn, call: StartedCall, stop: Stop) -> ToolContext:
         task_id=origin.task_id,
         idempotency_key=idempotency_key,
         _stop=stop,
+        _outgoing=OutgoingFiles(
+            [file["size"] for file in run.files or ()], getattr(channel.source, "max_file_bytes", 0)
+        ),
         _follow_ups=CallFollowUps(turn, idempotency_key, stop),
     )
 
@@ -179,6 +192,8 @@ def _execute(turn: Turn, started: StartedCall, context: ToolContext) -> ToolOutp
             observers.enter_context(observe(execution))
         output = run_tool(checked.tool, context, checked.arguments, config.app_context)
         output = execution.output = capped(output, turn.resolved.limits.result_bytes)
+    if context._outgoing.files and not output.is_error:
+        output = replace(output, attached=tuple(context._outgoing.files))
     if started.record.call in turn.running or not context.cancelled:  # or else it was abandoned
         turn.emit(
             "tool_result", about | {"Result": output.text, "IsError": output.is_error, "Metadata": None}

@@ -25,7 +25,7 @@ from bonnie.values import File
 PATH = "/usr/local/bin:/usr/bin:/bin"
 MAX_COMMAND = 100_000  # bytes; Linux takes 128 KiB in one argument
 READ_ONLY_TOOLS = ("read_file", "list_files", "find", "grep")
-FILE_TOOLS = (*READ_ONLY_TOOLS, "write_file", "edit")
+FILE_TOOLS = (*READ_ONLY_TOOLS, "write_file", "edit", "send_file")
 CHOICES = (
     "Or choose Sandbox(shell=False) for the file tools only,"
     ' or Sandbox(shell="unsandboxed") for a shell with all of this server\'s rights.'
@@ -153,12 +153,11 @@ class Sandbox:
         return Root(folder, (name, str(folder.resolve())) if self._mode == "unsandboxed" else (name,))
 
     def _as_tool(self, name: str, method: Callable[..., Any], description: str = "") -> Tool:
-        on_crash = "retry" if name in READ_ONLY_TOOLS else "ask"
-        return from_function(
-            tool(
-                method, name=name, description=description, approval=self._approvals[name], on_crash=on_crash
-            )
-        )
+        sends = name == "send_file"  # which does nothing until its result is saved
+        on_crash = "retry" if name in READ_ONLY_TOOLS or sends else "ask"
+        approval = self._approvals[name]
+        marked = tool(method, name=name, description=description, approval=approval, on_crash=on_crash)
+        return replace(from_function(marked), is_replaceable=sends)
 
     def _shell_description(self, skills: Path | None) -> str:
         bounds = self._bounds

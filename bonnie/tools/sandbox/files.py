@@ -15,7 +15,7 @@ from bonnie.tools.sandbox import reading, search
 from bonnie.tools.sandbox.paths import Place, Root
 from bonnie.tools.sandbox.shell import MIB
 from bonnie.tools.tool import ToolContext, ToolOutput
-from bonnie.values import Json
+from bonnie.values import File, Json
 
 MAX_LISTED = 400
 
@@ -48,6 +48,14 @@ class FileTools:
         with root.locate(path, make_folders=True) as place:
             place.replace(data, root.owner)
         return f"Wrote {len(data)} bytes to {place.path}."
+
+    def send_file(self, ctx: ToolContext, path: str) -> str:
+        """Send a file from the workspace to the person, with your reply. They cannot see the workspace."""
+        with self._workspace_of(ctx.run_id).locate(path) as place, place.open_file() as file:
+            size = os.fstat(file.fileno()).st_size
+            ctx._outgoing.require_room(place.path, size)
+            ctx.attach(File(place.name, "", file.read(size)))
+        return f"{place.path} ({size} bytes) will be sent with your reply."
 
     def list_files(self, ctx: ToolContext, path: str = ".") -> str:
         """List a folder of the workspace, with sizes and times."""

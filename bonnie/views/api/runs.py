@@ -18,8 +18,9 @@ from bonnie.auth import BRIDGE_KEY
 from bonnie.errors import BadRequest, Overloaded
 from bonnie.redaction import scrub
 from bonnie.runner.state.admission import Admitted
-from bonnie.values import Answer, Event, File, InputKind, Json, Principal, drop_empty
+from bonnie.values import Answer, Event, File, InputKind, Json, Principal, Run, drop_empty
 from bonnie.version import VERSION
+from bonnie.views.api.downloads import download_response
 from bonnie.views.api.streams import BUSY, may_wait, places, streamed
 from bonnie.views.routing import RETRY_SECONDS, MountContext, Route, json_response, query_number, read_body
 
@@ -79,6 +80,14 @@ class RunViews:
                 self.snapshot,
                 "Read a run with its messages",
                 reply=wire.SnapshotReply,
+            ),
+            Route(
+                "GET",
+                f"{run}/files/<file_id>",
+                self.download_file,
+                "Download a file that a tool attached",
+                reply=bytes,
+                media_type="*/*",
             ),
             Route(
                 "GET",
@@ -177,7 +186,7 @@ class RunViews:
     def list_runs(self, caller: Caller) -> Json:
         filters = {name: request.args.get(name, "") for name in (*_FILTERS, "after")}
         page, following = self._api.page(caller, limit=query_number("limit", 50), **filters)
-        return {"runs": [wire.listed_run(run) for run in page]} | drop_empty(next=following)
+        return {"runs": [wire.listed_run(_located(run)) for run in page]} | drop_empty(next=following)
 
     def start(self, caller: Caller) -> Response:
         body = read_body(wire.StartBody)
@@ -225,19 +234,19 @@ class RunViews:
             return self._accepted(admit(caller), {"Preference-Applied": "respond-async"})
         with may_wait() as waits:
             if waits:
-                return json_response(wire.run(self._api.outcome(caller, admit(replace(caller, waits=True)))))
+                return json_response(_run_json(self._api.outcome(caller, admit(replace(caller, waits=True)))))
         admitted = admit(caller)
         run = self._api.outcome(caller, admitted, places.brief_wait())
         if run.state not in ("pending", "running", "interrupted") or admitted.outcome in (
             "steered",
             "duplicate",
         ):
-            return json_response(wire.run(run))
+            return json_response(_run_json(run))
         places.end_brief_waits()
         return self._accepted(admitted, {"Retry-After": str(RETRY_SECONDS)})
 
     def _accepted(self, admitted: Admitted, headers: dict[str, str]) -> Response:
-        response = json_response(wire.run(self._api.view(admitted.run_id)), 202)
+        response = json_response(_run_json(self._api.view(admitted.run_id)), 202)
         response.headers.update(headers, Location=url_for(".get_run", run_id=admitted.run_id))
         return response
 
@@ -249,18 +258,22 @@ class RunViews:
 
     def get_run(self, caller: Caller, run_id: str) -> Json | Response:
         if not (wait := request.args.get("wait", "")):
-            return wire.run(self._api.get(caller, run_id))
+            return _run_json(self._api.get(caller, run_id))
         if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,20})?", wait):
             raise BadRequest("wait must be a number of seconds, 0 or more.")
         with may_wait() as waits:
             if waits:
-                return wire.run(self._api.wait(caller, run_id, min(float(wait), MAX_WAIT)))
-        response = json_response(wire.run(self._api.get(caller, run_id)))
+                return _run_json(self._api.wait(caller, run_id, min(float(wait), MAX_WAIT)))
+        response = json_response(_run_json(self._api.get(caller, run_id)))
         response.headers["Retry-After"] = str(RETRY_SECONDS)
         return response
 
     def snapshot(self, caller: Caller, run_id: str) -> Json:
-        return wire.snapshot(self._api.snapshot(caller, run_id))
+        taken = self._api.snapshot(caller, run_id)
+        return wire.snapshot(replace(taken, run=_located(taken.run)))
+
+    def download_file(self, caller: Caller, run_id: str, file_id: str) -> Response:
+        return download_response(self._api.file(caller, run_id, file_id))
 
     def stream(self, caller: Caller, run_id: str) -> Response:
         batches = self._api.events(caller, run_id, query_number("cursor", 0))
@@ -315,6 +328,18 @@ class RunViews:
         self._api.get(caller, run_id, "control")
         body = read_body(wire.CancelOwnedBody, optional=True)
         self._api.cancel_owned(caller, run_id, include_background=body.include_background)
+
+
+def _run_json(run: Run) -> Json:
+    return wire.run(_located(run))
+
+
+def _located(run: Run) -> Run:
+    """With its files' URLs below whatever prefix the host has put the API under."""
+    if not run.files:
+        return run
+    files = [replace(f, url=url_for(".download_file", run_id=run.id, file_id=f.id)) for f in run.files]
+    return replace(run, files=files)
 
 
 def _in_chunks(events: Iterable[Event]) -> Iterator[bytes]:

@@ -106,3 +106,13 @@ CREATE TABLE signals (
 );
 CREATE INDEX signals_by_key ON signals (key, number);
 CREATE INDEX signals_by_age ON signals (created_at);
+
+ALTER TABLE runs ADD COLUMN files TEXT;
+
+-- The messages that show a reply while it is written, so that the next leader can take them away.
+CREATE TABLE previews (
+    id TEXT PRIMARY KEY,
+    run_id TEXT NOT NULL,
+    body TEXT NOT NULL
+) WITHOUT ROWID;
+CREATE INDEX previews_of_run ON previews (run_id);
