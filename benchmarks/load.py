@@ -7,6 +7,7 @@ import argparse
 import asyncio
 import json
 import os
+import signal
 import socket
 import sys
 import time
@@ -19,7 +20,8 @@ from bonnie import Limits
 from bonnie.journal import Journal
 from bonnie.runner.state import lifecycle
 from bonnie.runner.state.admission import admit
-from bonnie.store import runs
+from bonnie.store import follow_ups, runs
+from bonnie.store.follow_ups import FollowUpRow
 from bonnie.store.records import ModelReply, Question
 from bonnie.values import Input
 
@@ -32,8 +34,21 @@ def report(line, holds=True):
         shortfalls.append(line)
 
 
+def follow_up_of(run, due_at):
+    return FollowUpRow(
+        id=f"follow-up-{run.id}",
+        run_id=run.id,
+        turn_id=run.turn_id,
+        created_at=run.created_at,
+        due_at=due_at,
+        signal_key=f"van-{run.id}",
+        channel="http",
+        body={"text": "Has the van come?"},
+    )
+
+
 def park_runs(folder, count):
-    """What `count` turns that each ask a question leave behind, written without running them."""
+    """What `count` turns leave behind if each sets a follow-up and asks a question. None is run."""
     journal, limits, ids = Journal(folder), Limits(), []
     while len(ids) < count:
         with journal.transaction() as tx:
@@ -43,6 +58,7 @@ def park_runs(folder, count):
                 run = runs.get(tx, ids[-1])
                 run.record(tx, ModelReply(calls=[["c1", "ask_human", '{"question": "Which floor?"}']]))
                 lifecycle.park(tx, run, Question(id="c1", kind="question", prompt="Which floor?"))
+                follow_ups.add(tx, follow_up_of(run, due_at=tx.now + 86400))
                 tx.flush()
                 tx.rows.clear()
             tx.notifications.clear()
@@ -55,7 +71,7 @@ async def median_ms(action, times):
 
 
 async def parked():
-    """100,000 parked runs, beside an empty journal"""
+    """100,000 parked runs, each with a pending follow-up, beside an empty journal"""
     async with rig() as empty, rig() as full:
         full.stop()
         ids = park_runs(full.journal, 100_000)
@@ -285,16 +301,14 @@ async def hung_tools():
         started = await in_parallel(
             8, (server.api("/runs", {"text": "hang"}, Prefer="respond-async") for _ in range(64))
         )
-        hung, deadline = server.folder / "hung", time.monotonic() + 30
-        while (count := hung.exists() and hung.stat().st_size) < 64 and time.monotonic() < deadline:
-            await asyncio.sleep(0.05)
+        count = await server.tool_calls("hang", 64)
         seconds, _ = await timed(server.say("tool"))
         report(f"beside {count} hung calls, a new message took {seconds:.1f} s", count == 64 and seconds < 7)
         ended = [await server.api(f"/runs/{run['run_id']}?wait=10") for run in started]
         asking = sum(run.get("suspend", {}).get("kind") == "uncertain" for run in ended)
         report(
             f"{asking} ask a person whether the call took effect; {server.footprint()}",
-            asking == hung.stat().st_size == 64,
+            asking == await server.tool_calls("hang", 64) == 64,
         )
 
 
@@ -343,8 +357,53 @@ async def waiting_callers():
         report(f"2 s after they hung up, a wait of 1 s was held for {seconds:.1f} s", seconds >= 1)
 
 
+async def reload():
+    """A reload while a tool of 20 s runs"""
+    async with rig() as server:
+        slow = await server.api("/runs", {"text": "slow"}, Prefer="respond-async")
+        await server.tool_calls("slow", 1)
+        old_worker, waits = server.worker, []
+        server.process.send_signal(signal.SIGHUP)
+        deadline = time.monotonic() + 15
+        while time.monotonic() < deadline:
+            began = time.monotonic()
+            await server.slack(f"D{len(waits)}", "hello")
+            await server.posts(len(waits) + 1, 60)
+            waits.append(time.monotonic() - began)
+            await asyncio.sleep(0.1)  # so that the old worker's connection is not in use for ever
+        was_replaced = any(worker != old_worker for worker in server.workers())
+        report(
+            f"the slowest of {len(waits)} other round trips took {max(waits):.2f} s",
+            max(waits) < 2 and was_replaced,
+        )
+        state = (await server.api(f"/runs/{slow['run_id']}?wait=30"))["state"]
+        calls = await server.tool_calls("slow", 1)
+        report(f"the tool ran {calls} time, and its run is {state}", (calls, state) == (1, "completed"))
+
+
+async def recovery():
+    """Twenty turns of 1 s, cut off by a kill"""
+    async with rig() as server:
+        body, asked = {"text": "stream 2 2 4"}, await server.world("asked")
+        started = await asyncio.gather(
+            *(server.api("/runs", body, Prefer="respond-async") for _ in range(20))
+        )
+        while await server.world("asked") < asked + 20:
+            await asyncio.sleep(0.01)
+        server.kill()
+        began = time.monotonic()
+        await server.start(needs_model=False)
+        ended = [(await server.api(f"/runs/{run['run_id']}?wait=30"))["state"] for run in started]
+        seconds, resumed = time.monotonic() - began, await server.world("asked") - asked - 20
+        report(
+            f"{resumed} were cut off; {ended.count('completed')} completed"
+            f" within {seconds:.1f} s of the restart",
+            resumed == ended.count("completed") == 20 and seconds < 5,
+        )
+
+
 def main():
-    trouble = (provider_outage, hung_tools, one_sender, waiting_callers)
+    trouble = (provider_outage, hung_tools, one_sender, waiting_callers, reload, recovery)
     loads = {load.__name__: load for load in (parked, streaming, burst, outage, endurance, scaling, *trouble)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=loads, default=loads)

@@ -98,7 +98,7 @@ class Rig:
             except aiohttp.ClientError:
                 await asyncio.sleep(0.005)
             else:
-                (self.worker,) = psutil.Process(self.process.pid).children()
+                (self.worker,) = self.workers()
                 return time.perf_counter() - began
         raise RuntimeError((self.folder / "log").read_text()[-2000:])
 
@@ -106,6 +106,17 @@ class Rig:
         if self.process:
             self.process.terminate()
             self.process.wait()
+
+    def workers(self):
+        return psutil.Process(self.process.pid).children()
+
+    async def tool_calls(self, name, count, seconds=30):
+        """How often the tool has begun, once that is `count` or the time is up."""
+        path, deadline = self.folder / f"{name}.calls", time.monotonic() + seconds
+        path.touch()
+        while path.stat().st_size < count and time.monotonic() < deadline:
+            await asyncio.sleep(0.05)
+        return path.stat().st_size
 
     def kill(self):
         self.process.kill()
@@ -157,7 +168,7 @@ class Rig:
             return response.status
 
     async def world(self, figure="count", **changes):
-        """Change how Slack or the model behaves. Returns the `count` of posts or the `refused` calls."""
+        """Change Slack or the model. Returns the `count` of posts, or the calls `asked` or `refused`."""
         async with self.session.post(f"{self.world_url}/control", json=changes) as response:
             return (await response.json())[figure]
 

@@ -1,6 +1,7 @@
 """The model, Slack and Telegram for the load runs: quick, and as forgiving as can be. It prints its port.
 
-A message tells the model what to do: `stream N SECONDS BYTES`, `tool`, `hang`, or anything else to be echoed.
+A message tells the model what to do: `stream N SECONDS BYTES`, `tool`, `hang` or `slow`.
+Anything else is echoed.
 """
 
 import asyncio
@@ -14,7 +15,7 @@ from aiohttp import web
 
 posts = defaultdict(list)  # by conversation: the text, and when it came
 slack = {"down": False, "hanging": ""}  # `hanging` is a prefix of channel IDs
-provider = {"down": False, "refused": 0}
+provider = {"down": False, "asked": 0, "refused": 0}
 numbers = itertools.count(1)
 
 
@@ -25,6 +26,7 @@ def event(delta, finish_reason=None):
 
 async def model(request):
     last = json.loads(await request.read())["messages"][-1]
+    provider["asked"] += 1
     if provider["down"]:
         provider["refused"] += 1
         return web.json_response({"error": {"message": "Overloaded"}}, status=503)
@@ -37,10 +39,10 @@ async def model(request):
             await asyncio.sleep(began + float(words[2]) * number / count - time.monotonic())
             await response.write(event({"content": "x" * int(words[3])}))
         ending = event({}, "stop")
-    elif words[0] in ("tool", "hang"):
+    elif words[0] in ("tool", "hang", "slow"):
         function = {"name": "add", "arguments": '{"a": 2, "b": 3}'}
-        if words[0] == "hang":
-            function = {"name": "hang", "arguments": "{}"}
+        if words[0] != "tool":
+            function = {"name": words[0], "arguments": "{}"}
         ending = event(
             {"tool_calls": [{"index": 0, "id": f"c{next(numbers)}", "function": function}]}, "tool_calls"
         )
@@ -75,7 +77,7 @@ async def control(request):
     changes = await request.json()
     provider["down"] = changes.pop("provider_down", provider["down"])
     slack.update(changes)
-    return web.json_response({"count": sum(map(len, posts.values())), "refused": provider["refused"]})
+    return web.json_response({"count": sum(map(len, posts.values()))} | provider)
 
 
 async def all_posts(request):
