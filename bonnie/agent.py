@@ -6,8 +6,9 @@ import inspect
 import logging
 import os
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -136,6 +137,8 @@ class Bonnie:
 
     def start(self) -> None:
         """Take part in running the journal now. Under gunicorn, each worker does so when it boots."""
+        if _is_import_only.get():
+            return
         if gunicorn.is_loading():
             gunicorn.serve_with_worker(_Served(self), tune=False)
         else:
@@ -291,6 +294,19 @@ class Bonnie:
 
     def _app_context(self) -> AbstractContextManager[Any]:
         return self._app.app_context() if self._app else nullcontext()
+
+
+_is_import_only = ContextVar("is_import_only", default=False)
+
+
+@contextmanager
+def importing_only() -> Iterator[None]:
+    """Within it `start()` does nothing, so that importing an application wakes no channel or schedule."""
+    token = _is_import_only.set(True)
+    try:
+        yield
+    finally:
+        _is_import_only.reset(token)
 
 
 class _AgentBlueprint(Blueprint):

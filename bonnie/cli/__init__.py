@@ -17,6 +17,7 @@ COMMANDS = (
     "chat",
     "dev",
     "doctor",
+    "eval",
     "init",
     "prune",
     "runs",

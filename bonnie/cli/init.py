@@ -52,6 +52,18 @@ You are a helpful assistant. Keep your answers short.
 Use your tools when they help. If a request is unclear, ask one question before you act.
 """
 
+CASE = """\
+# Run this with `bonnie eval`. The model is real, and a tool gives what is written here without running.
+messages:
+  - text: Save a note that says "Buy tea".
+    answers: approve
+tools:
+  save_note: Saved in notes.txt.
+expect:
+  approval: save_note
+  max_steps: 3
+"""
+
 GITIGNORE = """\
 .bonnie/
 .env
@@ -100,6 +112,7 @@ def _agent_files(model: str) -> dict[str, str]:
         "instructions.md": INSTRUCTIONS,
         ".env.example": ENV_EXAMPLE.format(model=example, key_variable="=\n# ".join(variables)),
         ".gitignore": GITIGNORE,
+        "evals/notes.yaml": CASE,
         "app.py": APP.replace("MODEL_NAME", json.dumps(model)),  # last, so that a failed try can be repeated
     }
 
@@ -113,6 +126,7 @@ def _unset_variables(model: str) -> list[str]:
 
 
 def _write_new(path: Path, text: str) -> bool:
+    path.parent.mkdir(parents=True, exist_ok=True)
     try:
         with path.open("x", encoding="utf-8") as file:
             file.write(text)
@@ -132,7 +146,6 @@ def init(folder: Path, model: str, host: str | None) -> None:
     if not is_new and not host:
         raise ConfigError(f"{folder / 'app.py'} exists, so nothing was written. Name a new folder.")
     try:
-        folder.mkdir(parents=True, exist_ok=True)
         for name, text in files.items():
             if _write_new(folder / name, text):
                 is_local = name == "requirements.txt" and text.startswith("#")

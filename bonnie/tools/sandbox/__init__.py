@@ -1,5 +1,6 @@
 """A workspace for each run, with file tools and a shell under bubblewrap."""
 
+import copy
 import math
 import os
 import shutil
@@ -68,6 +69,7 @@ class Sandbox:
         self._approvals = {name: as_approval(options.for_tool(approval, name, False)) for name in names}
         self._journal: Path | None = None
         self._context: Path | None = None
+        self._skills: Path | None = None
         self._jail: Jail | None = None
         self._tools: list[Tool] = []
 
@@ -83,7 +85,7 @@ class Sandbox:
             raise ConfigError("One Sandbox is given to two agents. Give each its own.")
         if self._mode is True:
             self._jail = self._checked_jail(journal, context, skills)
-        self._journal, self._context = journal, context
+        self._journal, self._context, self._skills = journal, context, skills
         skills_root = self._root(skills, SKILLS) if skills else None
         files = FileTools(self._workspace, skills_root, self._bounds.file_mb)
         self._tools = [self._as_tool(name, getattr(files, name)) for name in FILE_TOOLS]
@@ -109,6 +111,13 @@ class Sandbox:
             yield Finding(
                 f"The shell runs under bubblewrap, {'with' if self._network else 'without'} network."
             )
+
+    def _throwaway(self, folder: Path) -> "Sandbox":
+        """The same sandbox with its workspaces in another folder, for an eval."""
+        twin = copy.copy(self)
+        twin._journal = None
+        twin.attach(folder, self._context, self._skills)
+        return twin
 
     def _shell(
         self,

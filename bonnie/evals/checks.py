@@ -1,0 +1,147 @@
+"""Holds a trial against what its case expects."""
+
+import json
+import re
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from bonnie.agent import Bonnie
+from bonnie.evals import judge as judging
+from bonnie.evals.cases import Case, Expect
+from bonnie.evals.exchanges import Exchange, cost_of
+from bonnie.evals.trial import Trial, play
+from bonnie.models import resolve_model
+from bonnie.operations.wording import dollars
+from bonnie.runner.turn import output
+from bonnie.values import Usage
+
+BY_MODEL = "(judged by a model)"
+
+
+@dataclass
+class Outcome:
+    """What came of one trial of a case."""
+
+    name: str
+    exchanges: Sequence[Exchange] = ()
+    failures: list[str] = field(default_factory=list)
+    judgements: list[judging.Judgement] = field(default_factory=list)
+    recorded: Sequence[Exchange] = ()  # the real conversation, for a replay
+    seconds: float = 0
+
+    @property
+    def passed(self) -> bool:
+        return not self.failures
+
+    @property
+    def cost(self) -> float | None:
+        """Of the agent's own model calls, in dollars. A judge's are in `judgements`."""
+        return total_cost(self.exchanges)
+
+    def check(self) -> None:
+        """For pytest: raises `AssertionError` with the failures."""
+        __tracebackhide__ = True
+        if self.failures:
+            raise AssertionError("\n".join([f"{self.name}:", *self.failures]))
+
+
+def total_cost(exchanges: Sequence[Exchange]) -> float | None:
+    return cost_of(sum((each.usage for each in exchanges), Usage()))
+
+
+def run(
+    agent: Bonnie, case: Case, *, model: Any = None, judge: Any = None, stop: threading.Event | None = None
+) -> Outcome:
+    """Play one case. `model` replaces the agent's own, and `judge` is the model for rubrics."""
+    began = time.monotonic()
+    trial = play(agent, case, model=model, stop=stop)
+    outcome = Outcome(case.name, trial.exchanges, [*faults(trial), *_misspelt(case, trial)])
+    # Each expectation, with the exchanges that it is about and all those up to them.
+    scopes = [
+        (f"Message {at + 1}: " if case.messages[1:] else "", step.expect, at, at + 1)
+        for at, step in enumerate(case.messages)
+    ]
+    for label, expect, start, end in [*scopes, ("", case.expect, 0, len(case.messages))]:
+        about = trial.exchanges[start:end]
+        unmet = [*_unmet_actions(expect, about), *_unmet_text(expect, about), *_unmet_limits(expect, about)]
+        for rubric in expect.judge if (judge or trial.model) else ():
+            prices = agent._mount_context.runtime.config.prices
+            verdict = judging.ask(resolve_model(judge or trial.model), rubric, trial.exchanges[:end], prices)
+            outcome.judgements.append(verdict)
+            if not verdict.passed:
+                unmet.append(f"Not so {BY_MODEL}: {rubric} Its reason: {verdict.reason}")
+        outcome.failures += [label + each for each in unmet]
+    outcome.seconds = time.monotonic() - began
+    return outcome
+
+
+def faults(trial: Trial) -> Iterator[str]:
+    """What fails a trial whatever its case expects."""
+    for call in trial.missing:
+        yield f"There is no result for {call}, so it was not run."
+    for number, exchange in enumerate(trial.exchanges, 1):
+        if exchange.state == "failed":
+            yield f"The turn for message {number} failed: {exchange.error}"
+
+
+def _misspelt(case: Case, trial: Trial) -> Iterator[str]:
+    """A misspelt name under `not_called` would pass for ever."""
+    named = {call.tool for part in case.parts for call in part.expect.not_called}
+    is_complete = trial.offered and "delegate" not in trial.offered  # a subagent's are seen only if it runs
+    for name in sorted(named - trial.offered) if is_complete and not case.principal else ():
+        yield f"`not_called` names {name}, but the agent has no such tool."
+
+
+def _unmet_actions(expect: Expect, exchanges: Sequence[Exchange]) -> Iterator[str]:
+    actions = [action for exchange in exchanges for action in exchange.actions]
+    made = ", ".join(f"{each} (refused)" if each.is_refused else str(each) for each in actions) or "nothing"
+    remaining = (each for each in actions if not each.is_refused)
+    for previous, call in zip([None, *expect.calls], expect.calls, strict=False):
+        if not any(map(call.describes, remaining)):  # this uses the earlier ones up, so order counts
+            yield f"Expected a call of {call}{f' after {previous}' if previous else ''}. It called {made}."
+            break
+    for action in actions:
+        is_barred = any(call.describes(action) for call in expect.not_called)
+        allowed = expect.only_calls
+        if is_barred or not (allowed is None or any(call.describes(action) for call in allowed)):
+            yield f"It called {action}, which it must not."
+    for call in expect.approval:
+        if not any(call.describes(action) for action in actions if action.asked == "approval"):
+            yield f"No approval was asked for {call}. It called {made}."
+
+
+def _unmet_text(expect: Expect, exchanges: Sequence[Exchange]) -> Iterator[str]:
+    reply = exchanges[-1].reply
+    for text in expect.contains:
+        if _folded(text) not in _folded(reply):
+            yield f"The reply lacks {quoted(text)}. It was {quoted(reply)}."
+    for text in expect.not_contains:
+        for each in (each.reply for each in exchanges if _folded(text) in _folded(each.reply)):
+            yield f"A reply has {quoted(text)}. It was {quoted(each)}."
+    for pattern in expect.matches:
+        if not re.search(pattern, reply):
+            yield f"The reply does not match {pattern}. It was {quoted(reply)}."
+    if expect.reply_schema is not None and (fault := output.check_reply(expect.reply_schema, reply).problem):
+        yield f"The reply does not fit the schema: {fault}"
+
+
+def _unmet_limits(expect: Expect, exchanges: Sequence[Exchange]) -> Iterator[str]:
+    steps, cost = sum(each.steps for each in exchanges), total_cost(exchanges)
+    if expect.max_steps is not None and steps > expect.max_steps:
+        yield f"It took {steps} model calls, and the limit is {expect.max_steps}."
+    if expect.max_cost is not None and cost is None:
+        yield "`max_cost` needs the model's price. Install bonnie[prices], or give Bonnie(prices=)."
+    elif expect.max_cost is not None and cost is not None and cost > expect.max_cost:
+        yield f"It cost {dollars(cost)}, and the limit is {dollars(expect.max_cost)}."
+
+
+def quoted(text: str, width: int = 300) -> str:
+    return json.dumps(text if len(text) <= width else f"{text[:width]}…", ensure_ascii=False)
+
+
+def _folded(text: str) -> str:
+    """Models vary their capitals, line breaks and apostrophes."""
+    return " ".join(text.casefold().replace("’", "'").split())

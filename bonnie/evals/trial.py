@@ -1,0 +1,161 @@
+"""Plays a case to an agent, on a throwaway journal and with stand-ins for its tools.
+
+The trial has a runner of its own, with no channel, schedule or sender, so nothing that it queues leaves it.
+"""
+
+import threading
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from bonnie.agent import Bonnie
+from bonnie.errors import TurnStopped
+from bonnie.evals.cases import Answer, Case, Step
+from bonnie.evals.exchanges import Exchange, read_exchanges
+from bonnie.evals.stand_ins import StandIns
+from bonnie.journal import Journal
+from bonnie.models import resolve_model
+from bonnie.node import Node
+from bonnie.protocols import ChatModel
+from bonnie.runner.config import AgentProfile, RunnerConfig, TurnConfig
+from bonnie.runner.runtime import Runtime
+from bonnie.store import runs
+from bonnie.tools.sandbox import Sandbox
+from bonnie.tools.skills import Skills
+from bonnie.tools.tool import Approval
+from bonnie.values import APP, Input, Principal, Run, new_id
+from bonnie.values import Answer as GivenAnswer
+
+
+@dataclass
+class Trial:
+    exchanges: list[Exchange] = field(default_factory=list)  # one for each of the case's messages
+    missing: list[str] = field(default_factory=list)  # the calls that had no result, and were not run
+    offered: set[str] = field(default_factory=set)  # the names of the agent's tools
+    model: ChatModel | None = None
+
+
+def play(
+    agent: Bonnie, case: Case, *, model: Any = None, exact: bool = False, stop: threading.Event | None = None
+) -> Trial:
+    """`model` takes the place of the agent's own. Setting `stop` raises `TurnStopped`."""
+    stand_ins = StandIns(case, exact=exact)
+    trial = Trial(missing=stand_ins.missing)
+    with TemporaryDirectory(prefix="bonnie-eval-") as folder, closing(Journal(Path(folder))) as journal:
+        config = _TrialConfig(agent._mount_context.runtime.config, stand_ins, trial, Path(folder))
+        if model:
+            config.main = replace(config.main, model=resolve_model(model))
+        player = _Player(Runtime(journal, config), case, stop or threading.Event())
+        journal.open()
+        with Node(player.runtime).run_inline(player.run_id):
+            for stand_ins.message, step in enumerate(case.messages):
+                trial.exchanges.append(player.say(step))
+    return trial
+
+
+class _TrialConfig(RunnerConfig):
+    """The agent's own settings, without anything that reaches the outside."""
+
+    def __init__(self, real: RunnerConfig, stand_ins: StandIns, trial: Trial, folder: Path) -> None:
+        vars(self).update(vars(real))
+        self._real, self._stand_ins, self._trial, self._folder = real, stand_ins, trial, folder
+        self._sandboxes: dict[Sandbox, Sandbox] = {}
+        self.sources, self.tool_observers, self.tool_sets = {}, [], {}
+        self.on_usage = None  # it would bill a real customer
+        self.workspaces = self._own(real.workspaces) if isinstance(real.workspaces, Sandbox) else None
+
+    def resolve_for_turn(self, subagent_path: str, run: Run, principal: Principal) -> TurnConfig:
+        resolved = super().resolve_for_turn(subagent_path, run, principal)
+        skills = [each for each in self.main.built_in if isinstance(each, Skills)]
+        tools = {
+            name: self._stand_ins.in_place_of(tool, is_skill=any(tool in each.tools() for each in skills))
+            for name, tool in resolved.tools.items()
+        }
+        self._trial.offered.update(tools)
+        self._trial.model = self._trial.model or resolved.model
+        # Other trials share the MCP servers, so closing them is left to the agent.
+        for key, tool_set in self.tool_sets.copy().items():
+            if hasattr(tool_set, "close"):
+                self._real.tool_sets[key] = tool_set
+        self.tool_sets.clear()
+        return replace(resolved, tools=tools)
+
+    def approval_of(self, name: str, subagent_path: str, run: Run, principal: Principal) -> Approval | None:
+        return Approval()
+
+    def _entries(self, profile: AgentProfile, run: Run, principal: Principal) -> list[Any]:
+        entries = super()._entries(profile, run, principal)
+        return [self._own(each) if isinstance(each, Sandbox) else each for each in entries]
+
+    def _own(self, sandbox: Sandbox) -> Sandbox:
+        if sandbox not in self._sandboxes:
+            self._sandboxes[sandbox] = sandbox._throwaway(self._folder)
+        return self._sandboxes[sandbox]
+
+
+class _Player:
+    """The person's side of the conversation."""
+
+    def __init__(self, runtime: Runtime, case: Case, stop: threading.Event) -> None:
+        self.runtime, self.run_id = runtime, f"eval-{new_id()}"
+        self._case, self._stop = case, stop
+        self._seq = 0
+
+    def say(self, step: Step) -> Exchange:
+        if self._seq:
+            self._admit(kind="cancel")  # withdraws a question that the case left open
+            self.runtime.wait_for_rest(self.run_id, seconds=float("inf"), abandoned=self._stop.is_set)
+        if step.clear:
+            self._admit(kind="clear")
+        sender = step.principal or self._case.principal
+        principal = sender.principal() if sender else APP
+        run = self._admit(
+            text=step.text,
+            context=step.context,
+            files=[each.file() for each in step.files],
+            speaker=step.speaker,
+            principal=principal,
+            output_schema=step.output_schema,
+        )
+        answers = list(step.answers)
+        while run.suspend and (answer := self._answer_to(run, answers)):
+            answers.remove(answer)
+            given = [GivenAnswer(answer.text, answer.approved)]
+            run = self._admit(
+                kind="answer", answers=given, question_id=run.suspend.tool_call_id, principal=principal
+            )
+        exchange = self._exchange()
+        with self.runtime.journal.read() as db:
+            self._seq = runs.get(db, self.run_id).seq
+        return exchange
+
+    def _admit(self, **fields: Any) -> Run:
+        case = self._case
+        admitted = self.runtime.admit(
+            Input(
+                channel=case.channel,
+                address=case.address or f"{case.channel}/eval",
+                conversation_kind=case.kind,
+                new_run_id=self.run_id,
+                policy="queue",
+                caller_waits=True,  # so that an outage fails the case, and does not delay it
+                **fields,
+            )
+        )
+        if not admitted.input_id:
+            return Run(self.run_id, "")
+        run = self.runtime.wait(self.run_id, admitted.input_id, abandoned=self._stop.is_set)
+        if self._stop.is_set():
+            raise TurnStopped
+        return run
+
+    def _answer_to(self, run: Run, answers: Sequence[Answer]) -> Answer | None:
+        waiting = [each for each in self._exchange().actions if each.asked and not each.verdict]
+        return next((each for each in answers if not each.to or any(map(each.to.describes, waiting))), None)
+
+    def _exchange(self) -> Exchange:
+        with self.runtime.journal.read() as db:
+            return read_exchanges(db, self.run_id, self._seq)[0]

@@ -1,0 +1,194 @@
+"""Cases against an agent: what each expectation means, and that nothing real happens."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+from hands_support import MCP_SERVER, obey, order
+
+from bonnie import MCP, Approval, Destination, Price, Sandbox, Schedule, Slack, Subagent, evals, tool
+from bonnie.errors import ModelError, ModelUnavailable
+from bonnie.testing import ScriptedModel, call
+from bonnie.testing.platforms import FakeSlack
+
+
+def look_up(order_id: str, full: bool = False) -> str:
+    Path("ran").touch()
+    return "real"
+
+
+@tool(approval=Approval(approvers=["slack:U1"], allow_self=False, when=lambda given: given["cents"] > 100))
+def refund(cents: int) -> str:
+    Path("ran").touch()
+    return "real"
+
+
+@pytest.fixture
+def attempt(make_agent):
+    def run(text, *script, judge=None, **settings):
+        Path("case.yaml").write_text(text if isinstance(text, str) else json.dumps(text))
+        agent = make_agent(*script, **{"tools": [look_up, refund]} | settings)
+        return evals.run(agent, *evals.load("case.yaml"), judge=judge)
+
+    return run
+
+
+REFUND = """
+messages:
+  - text: Refund 7
+    answers: approve
+tools: {look_up: Shipped., refund: Paid.}
+expect:
+"""
+MET = """
+  calls: [{tool: look_up, arguments: {order_id: 7}}, refund]
+  not_called: {tool: refund, arguments: {cents: 5}}
+  only_calls: [look_up, refund]
+  approval: refund
+  contains: PAID
+  not_contains: sorry
+  matches: \\d+
+  schema: {type: object, required: [paid]}
+  max_steps: 3
+  max_cost: $0.01
+"""
+UNMET = """
+  calls: [refund, look_up]
+  not_called: [refund, refnud]
+  only_calls: refund
+  approval: look_up
+  contains: sorry
+  not_contains: paid
+  matches: ^\\d
+  schema: {type: array}
+  max_steps: 2
+  max_cost: 0.00001
+"""
+SCRIPT = [call("look_up", order_id="7"), call("refund", cents=500), '{"paid": 500}']
+PRICES = {"scripted": Price(input=1, output=2)}
+
+
+def test_a_case_passes_and_nothing_real_happens(attempt):
+    billed = []
+    outcome = attempt(REFUND + MET, *SCRIPT, prices=PRICES, on_usage=lambda *given: billed.append(given))
+    outcome.check()
+    assert outcome.cost == pytest.approx(3 * (10 + 2 * 5) / 1e6)
+    assert [each.result.text for each in outcome.exchanges[0].actions] == ["Shipped.", "Paid."]
+    assert os.listdir() == ["case.yaml"] and not billed
+
+
+def test_every_expectation_can_fail(attempt):
+    outcome = attempt(REFUND + UNMET, *SCRIPT, prices=PRICES)
+    causes = [
+        "names refnud, but the agent has no such tool",
+        "Expected a call of look_up after refund",
+        'It called look_up({"order_id": "7"}), which it must not',
+        'It called refund({"cents": 500}), which it must not',
+        "No approval was asked for look_up",
+        'lacks "sorry"',
+        'has "paid"',
+        "does not match",
+        "does not fit the schema",
+        "3 model calls",
+        "It cost $0.00006",
+    ]
+    assert [cause in failure for cause, failure in zip(causes, outcome.failures, strict=True)] == [True] * 11
+    with pytest.raises(AssertionError, match="No approval"):
+        outcome.check()
+
+
+def test_what_cannot_be_checked_does_not_pass(attempt):
+    case = {"messages": ["a", "b"], "expect": {"max_cost": 1, "calls": "refund"}}
+    script = [call("refund", cents="many"), call("look_up", order_id="8"), "Hm.", ModelUnavailable("Down.")]
+    missing, failed, refused, unpriced = attempt(case, *script).failures
+    assert missing == 'There is no result for look_up({"order_id": "8"}), so it was not run.'
+    assert "message 2 failed" in failed and "(refused)" in refused and "price" in unpriced
+    assert not Path("ran").exists()
+
+
+def test_results_go_by_arguments_and_then_in_turn(attempt):
+    results = [
+        {"arguments": {"order_id": "7"}, "returns": {"paid": False}},
+        {"arguments": {"order_id": "7"}, "returns": {"paid": True}},
+        {"error": "No such order."},
+    ]
+    calls = [call("look_up", order_id=each) for each in "7877"]
+    (exchange,) = attempt({"messages": "go", "tools": {"look_up": results}}, calls, "Done.").exchanges
+    given = [(each.result.text, each.result.error) for each in exchange.actions]
+    assert given == [('{"paid":false}', False), ("No such order.", True), *[('{"paid":true}', False)] * 2]
+
+
+def test_an_open_question_ends_its_message_and_a_named_tool_runs(attempt):
+    first = {"text": order("refund", cents=500), "expect": {"approval": "refund"}}
+    assert attempt({"messages": [first, '["none", {}]'], "real": "refund"}, obey).passed
+    assert not Path("ran").exists()
+    case = {"messages": order("refund", cents=5), "real": "refund", "expect": {"contains": "real"}}
+    assert attempt(case, obey).passed and Path("ran").exists()
+
+
+def test_a_subagent_has_stand_ins_too(attempt):
+    clerk = Subagent("clerk", instructions="", tools=[refund], model=ScriptedModel(obey))
+    message = {
+        "text": order("delegate", agent="clerk", task=order("refund", cents=500)),
+        "answers": "approve",
+    }
+    expect = {"calls": ["delegate", "refund"], "approval": "refund", "contains": "Paid."}
+    outcome = attempt(
+        {"messages": message, "tools": {"refund": "Paid."}, "expect": expect}, obey, tools=[clerk]
+    )
+    outcome.check()
+    assert outcome.exchanges[0].steps == 4 and not Path("ran").exists()
+
+
+def test_the_sandbox_is_a_throwaway_and_skills_are_real(attempt):
+    Path("agent/skills").mkdir(parents=True)
+    Path("agent/skills/returns.md").write_text("---\ndescription: Returns\n---\nThirty days.")
+    Path("note.txt").write_text("From the person.")
+    messages = [
+        {"text": order("write_file", path="a", content="b"), "files": "note.txt"},
+        {"text": order("find", pattern="*.txt"), "expect": {"contains": "note.txt"}},
+        {"text": order("read_file", path="a"), "expect": {"contains": "ERROR"}},
+        {"text": order("activate_skill", name="returns"), "expect": {"contains": "Thirty days"}},
+    ]
+    case = {"messages": messages, "tools": {"write_file": "Written."}, "real": ["find", "read_file"]}
+    attempt(case, obey, folder="agent", sandbox=Sandbox(shell=False)).check()
+    assert not Path("journal").exists()
+
+
+def test_an_mcp_server_is_only_asked_for_its_tools(attempt, tmp_path):
+    pytest.importorskip("mcp", reason="needs the extra: pip install 'bonnie[mcp]'")
+    case = {
+        "messages": [order("pay", cents=1), order("add", a=1)],
+        "real": "add",
+        "expect": {"contains": "11"},
+    }
+    failures = attempt(case, obey, tools=[MCP([*MCP_SERVER, tmp_path])]).failures
+    assert failures == ['There is no result for pay({"cents": 1}), so it was not run.']
+    assert not (tmp_path / "ledger").exists()
+
+
+def test_no_channel_or_schedule_is_started(attempt):
+    with FakeSlack() as slack:
+        ask = tool(refund, approval=Approval(notify=Destination("slack", "C1")))
+        digest = Schedule("digest", "* * * * *", time_zone="UTC", prompt="Go.")
+        case = {"channel": "slack", "messages": order("refund", cents=1), "expect": {"approval": "refund"}}
+        attempt(case, obey, tools=[ask], channels=[Slack(**slack.settings)], schedules=[digest]).check()
+        assert slack.calls == []
+    assert not Path("journal").exists()
+
+
+@pytest.mark.parametrize(
+    ("verdict", "failure"),
+    [
+        ("It does.\n**PASS**", None),
+        ("It would not PASS.\nFAIL", "Not so (judged by a model): It greets. Its reason: It would not PASS."),
+        ("Who knows?", "gave no verdict"),
+        (ModelError("No key."), "The judge failed: No key."),
+    ],
+)
+def test_a_model_judges_a_rubric(attempt, verdict, failure):
+    judge = ScriptedModel(verdict)
+    outcome = attempt("messages: Hi\nexpect: {judge: It greets.}", "Hello.", judge=judge)
+    assert outcome.passed if failure is None else failure in outcome.failures[0]
+    assert "It greets." in judge.prompts[0].system and "Hello." in judge.prompts[0].messages[0].text
