@@ -198,13 +198,12 @@ class RunApi:
         approvers.refresh(self.runtime, run_id)  # first, since an access rule may read the approvers
         self._guard(caller, run_id, "respond")
         given = Input(channel=caller.channel, kind="answer", run_id=run_id, principal=caller.principal)
-        return self.runtime.admit(
-            replace(given, answers=answers, question_id=question_id, caller_waits=caller.waits)
-        )
+        given = replace(given, answers=answers, question_id=question_id, caller_waits=caller.waits)
+        return self.runtime.admit(approvers.vetted(self.runtime, given))
 
     def outcome(self, caller: Caller, admitted: Admitted, seconds: float = float("inf")) -> Run:
-        """Block until the admitted input's turn ends or parks. A steer or a repeat returns at once."""
-        if admitted.outcome in ("steered", "duplicate"):
+        """Block until the admitted input's turn ends or parks. A steer, vote or repeat does not."""
+        if admitted.outcome in ("steered", "voted", "duplicate"):
             return self.view(admitted.run_id)
         run = self.runtime.wait(
             admitted.run_id,

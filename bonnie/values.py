@@ -71,6 +71,26 @@ class Principal:
 ANONYMOUS = Principal("", "", "", verified=False)
 APP = Principal("app", "runtime", "bonnie:app")
 
+# The kinds of group that an approver list may name, each with the form of its IDs and an example.
+GROUPS = {
+    "slack-group": (r"S[A-Z0-9]+", "S0123ABC"),
+    "discord-role": (r"([0-9]+/)?[0-9]+", "<role ID>"),
+    "github-team": (r"[\w-]+/[\w-][\w.-]*", "<organisation>/<team's slug>"),
+    "telegram-admins": (r"-[0-9]+", "-1001234567890"),
+}
+
+
+def group_channel(name: str) -> str:
+    """The channel that knows this group's members, or nothing if the name is one person's."""
+    kind = name.partition(":")[0]
+    return kind.partition("-")[0] if kind in GROUPS else ""
+
+
+def shown_arguments(arguments: Json) -> str:
+    """JSON in which invisible and direction-changing characters are spelled out."""
+    text = json.dumps(arguments, ensure_ascii=False)
+    return "".join(each if each.isprintable() else json.dumps(each)[1:-1] for each in text)
+
 
 @dataclass(frozen=True)
 class Destination:
@@ -153,6 +173,9 @@ class Suspend:
     arguments: Json | None = None
     approvers: Sequence[str] = ()
     expires_at: datetime | None = None
+    count: int = 1  # how many different people must agree
+    votes: Sequence[str] = ()  # the names of those who have so far
+    editable: Sequence[str] = ()  # the arguments that an approver may change
 
 
 @dataclass(frozen=True)
@@ -201,6 +224,23 @@ class Answer:
     text: str = ""
     approved: bool | None = None
     turn_id: str = ""
+    arguments: Json | None = None  # new values for the call's editable arguments
+
+
+@dataclass(frozen=True)
+class Membership:
+    """What the platforms said, just now, of one person and the groups that a question names."""
+
+    groups: Sequence[str] = ()  # those that the person is in
+    failures: Sequence[tuple[str, str]] = ()  # each group that could not be looked up, and why
+
+
+@dataclass(frozen=True)
+class Edit:
+    """An approver's change to a call, once the tool has validated it."""
+
+    changes: Json  # as the approver gave them
+    arguments: Json  # all of them, as they will run
 
 
 InputKind = Literal["message", "chat", "answer", "clear", "compact", "cancel", "new", "help"]
@@ -232,6 +272,8 @@ class Input:
     reply_to: Destination | None = None
     receipt: Json | None = None  # the channel's note on this message, handed back with the reply
     answers: Sequence[Answer] = ()
+    membership: Membership = Membership()  # looked up ahead of the transaction, as is `edit`
+    edit: Edit | None = None
     question_id: str = ""  # the `tool_call_id` of the question that its sender can have read
     caller_waits: bool = False  # blocked on the reply, so an outage fails the turn and does not delay it
     output_schema: Json | None = None

@@ -65,24 +65,27 @@ class AboutQuestion(Body):
     turn_id: Annotated[str, pydantic.Field(description="The suspend's. Any other question stays open.")] = ""
     tool_call_id: Annotated[str, pydantic.Field(description="The suspend's, to the same end.")] = ""
 
-    @pydantic.model_validator(mode="before")
-    @classmethod
-    def _refuse_edit(cls, given: Any) -> Any:
-        """Ignoring one would run the call with the very values that its approver meant to change."""
-        if isinstance(given, dict) and any(
-            key.lower() == "arguments" and value is not None for key, value in given.items()
-        ):
-            raise ValueError("an answer cannot change the arguments. Reject the call, and say what you want")
-        return given
-
 
 class AnswerBody(AboutQuestion):
     text: str = ""
     approved: bool | None = None
+    arguments: Annotated[
+        dict[str, Any] | None, pydantic.Field(description="New values for the suspend's editable arguments.")
+    ] = None
 
 
 class RespondBody(AboutQuestion):
     responses: list[AnswerBody]
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _refuse_stray_edit(cls, given: Any) -> Any:
+        """Ignoring one would run the call with the very values that its approver meant to change."""
+        if isinstance(given, dict) and any(
+            key.lower() == "arguments" and value is not None for key, value in given.items()
+        ):
+            raise ValueError("arguments belongs in an entry of responses")
+        return given
 
     @pydantic.model_validator(mode="after")
     def _about_one_question(self) -> "RespondBody":
@@ -209,6 +212,9 @@ class SuspendReply(TypedDict):
     tool: NotRequired[str]
     arguments: NotRequired[dict[str, Any]]
     approvers: NotRequired[list[str]]
+    count: NotRequired[int]
+    votes: NotRequired[list[str]]
+    editable: NotRequired[list[str]]
     expires_at: NotRequired[str]
 
 
@@ -342,6 +348,9 @@ def suspend(asked: values.Suspend) -> Json:
     shape |= drop_empty(options=list(asked.options), tool_call_id=asked.tool_call_id, tool=asked.tool)
     if asked.arguments is not None:
         shape["arguments"] = asked.arguments
+    shape |= drop_empty(
+        count=asked.count > 1 and asked.count, votes=list(asked.votes), editable=list(asked.editable)
+    )
     return shape | drop_empty(approvers=list(asked.approvers), expires_at=timestamp(asked.expires_at))
 
 

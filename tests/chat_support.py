@@ -53,12 +53,12 @@ def refund_tool(done, **approval):
     return refund
 
 
-def crashing_bot(journal, platform, **settings):
+def crashing_bot(journal, platform, approval=True, **settings):
     """It runs in the server's process only."""
     base.LANDING_SECONDS = 0  # the fakes take a post at once
     serialization.load_pem_private_key = load_key_unchecked
 
-    @tool(approval=True)
+    @tool(approval=approval)
     def refund(what: str) -> str:
         effect(f"refund {what}")
         return "refunded"

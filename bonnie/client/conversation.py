@@ -1,5 +1,6 @@
 """One conversation from Python, the same whether the agent is in this process or behind a URL."""
 
+import json
 import mimetypes
 import os
 from collections.abc import Generator, Iterable, Sequence
@@ -135,19 +136,40 @@ class Conversation:
         """Answer `run.suspend`. If the run has moved on to another question, that one stays open."""
         return self._answer(question, text, None, wait)
 
-    def approve(self, question: Suspend | None, note: str = "", *, wait: bool = True) -> Run:
-        return self._answer(question, note, True, wait)
+    def approve(
+        self, question: Suspend | None, note: str = "", *, arguments: Json | None = None, wait: bool = True
+    ) -> Run:
+        """`arguments` gives new values for those in `question.editable`.
+
+        Where the question needs more people, this is one vote, and the run goes on waiting.
+        """
+        try:
+            arguments = json.loads(json.dumps(arguments, allow_nan=False))
+        except ValueError as error:
+            raise BadRequest(f"arguments is not JSON: {error}") from None
+        if not isinstance(arguments, dict | None):
+            raise TypeError('arguments is a dict, such as {"cents": 500}.')
+        return self._answer(question, note, True, wait, arguments)
 
     def reject(self, question: Suspend | None, reason: str = "", *, wait: bool = True) -> Run:
         return self._answer(question, reason, False, wait)
 
-    def _answer(self, question: Suspend | None, text: str, approved: bool | None, wait: bool) -> Run:
+    def _answer(
+        self,
+        question: Suspend | None,
+        text: str,
+        approved: bool | None,
+        wait: bool,
+        arguments: Json | None = None,
+    ) -> Run:
         if question is None:
             raise RunNotWaiting("The run was not waiting for an answer: its `suspend` is None.")
         if not isinstance(question, Suspend):
             raise TypeError("The first argument is the question that is answered: run.suspend.")
         require_text(text=text)
-        run = self._backend.respond(self._id(), Answer(text, approved, question.turn_id), wait=wait)
+        run = self._backend.respond(
+            self._id(), Answer(text, approved, question.turn_id, arguments), wait=wait
+        )
         return outcome(self._backend, run, wait)
 
     def ensure(self) -> Run:

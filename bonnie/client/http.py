@@ -92,6 +92,7 @@ class RemoteBackend:
 
     def respond(self, run_id: str, answer: Answer, *, wait: bool) -> Run:
         response = {"text": answer.text, "approved": answer.approved, "turn_id": answer.turn_id}
+        response |= drop_empty(arguments=answer.arguments)
         return self._turn(_run(run_id, "/respond"), {"responses": [response]}, wait)
 
     def get(self, run_id: str) -> Run:

@@ -48,7 +48,7 @@ class LocalBackend:
         return Caller(self._principal or APP, trusted=self._principal is None, waits=waits)
 
     def _turn(self, admitted: Admitted, wait: bool) -> Run:
-        if not wait or admitted.outcome in ("steered", "duplicate"):
+        if not wait or admitted.outcome in ("steered", "voted", "duplicate"):
             return self._api.view(admitted.run_id)
         with self._node.run_inline(admitted.run_id):
             return self._api.outcome(self._caller(), admitted)

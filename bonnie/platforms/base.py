@@ -56,6 +56,7 @@ class Press:
     sender: str
     sender_name: str = ""
     attributes: Mapping[str, Any] = field(default_factory=dict)
+    fields: Mapping[str, str] | None = None  # if it sends the form that the button opened
 
 
 class Ignored(NamedTuple):
@@ -81,6 +82,7 @@ class Part:
     text: str  # rendered
     is_first: bool = True
     buttons: Sequence[Button] = ()
+    pings: Sequence[str] = ()  # the approvers that `text` mentions on purpose
     answering: Sequence[Json] = ()
     file: File | None = None  # to upload, with `text` as its caption, which may be empty
     unsure_since: float = 0  # when a try began that may have landed
@@ -112,6 +114,7 @@ class Platform:
     target_example = "a conversation's ID"
     opens_threads = False  # a hand-off posts a root, whose receipt names the new target in `opened`
     has_buttons = False
+    has_forms = False  # a press can open a form, in which an approver edits a call
     can_edit = False
     drops_repeats = False  # `send` sees to it that a second try is dropped or marked
     max_file_bytes = 0  # of an upload; with 0, a file's text is posted or the file is named
@@ -136,7 +139,7 @@ class Platform:
         raise CannotTell(f"{self.name} has no look-up.")
 
     def edit(self, part: Part, receipt: Json) -> None:
-        """Replace a posted message's text, and take its buttons away."""
+        """Replace a posted message's text, and its buttons with the part's, which may be none."""
         raise NotImplementedError
 
     def on_ended(self, tx: Transaction, answering: Sequence[Json]) -> None:
@@ -148,6 +151,13 @@ class Platform:
     def mention(self, principal: Principal) -> str:
         """One of the platform's own people, in its markup."""
         return self.render(f"`{principal.id}`")
+
+    def ping(self, approver: str) -> str:
+        """Markup that notifies a person or a group of this platform, named as in an approver list."""
+        return ""
+
+    def is_member(self, group_id: str, principal: Principal) -> bool:
+        raise CannotTell(f"{self.name} has no groups.")
 
     def fetch(self, reference: Json, stop: Stop) -> Fetched:
         return Fetched()

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from bonnie.platforms import base, uploads, wording
-from bonnie.platforms.base import Part, Platform
+from bonnie.platforms.base import Button, Part, Platform
 from bonnie.platforms.errors import CannotTell, Moved, Refused, TryLater
 from bonnie.platforms.previews import Preview, Previews
 from bonnie.platforms.splitting import split
@@ -22,14 +22,19 @@ def render(post: Post, platform: Platform, file: File | None = None) -> list[str
     """The post's parts, each of which fits one message."""
     if post.kind == "settled":
         return [wording.verdict(post.question or {}, platform)]
+    if post.kind == "vote":
+        return [wording.tally(post.question or {}, platform)]
     if file and uploads.fits(file, platform):
         return [""]
-    room = max(platform.max_length - SPARE, platform.max_length // 2)
+    pings = " ".join(filter(None, map(platform.ping, wording.pinged(post))))
+    room = max(platform.max_length - SPARE - platform.measure(pings), platform.max_length // 2)
     pieces = [
         piece
         for section in ([uploads.in_words(file, room)] if file else wording.markdown(post, platform))
         for piece in split(scrub(section), platform.render, lambda text: platform.measure(text) / room, room)
     ]
+    if pings:
+        pieces[-1] += f"\n\n{pings}"
     return pieces or [platform.render(wording.NOTHING)]
 
 
@@ -57,16 +62,17 @@ def deliver(
         destination=post.destination,
         text=post.parts[index],
         is_first=index == 0 and not file,  # a file follows a reply
-        buttons=wording.buttons(post) if is_last and platform.has_buttons else (),
+        buttons=_buttons(post, platform) if is_last else (),
+        pings=wording.pinged(post) if is_last else (),
         answering=post.answering,
         file=file if file and uploads.fits(file, platform) else None,
         unsure_since=post.unsure,
     )
-    if post.kind == "settled":
+    if post.kind in ("settled", "vote"):
         if asked is None or asked.state != "sent":
             return {}
         if platform.can_edit:
-            return _show_verdict(asked, part, platform)
+            return _show_verdict(asked, part, platform, is_open=post.kind == "vote")
         if (post.question or {}).get("verdict") == "answered":
             return {}
     if preview and platform.previews:
@@ -118,9 +124,15 @@ def _end_preview(post: Post, preview: Preview, part: Part, previews: Previews) -
     return None
 
 
-def _show_verdict(asked: Post, verdict: Part, platform: Platform) -> Json:
+def _buttons(post: Post, platform: Platform) -> list[Button]:
+    return wording.buttons(post, has_forms=platform.has_forms) if platform.has_buttons else []
+
+
+def _show_verdict(asked: Post, verdict: Part, platform: Platform, *, is_open: bool) -> Json:
     assert asked.parts is not None
     receipt, text = asked.receipts[-1], f"{asked.parts[-1]}\n\n{verdict.text}"
     edited = Part(id=f"{asked.id}-{len(asked.parts) - 1}", destination=verdict.destination, text=text)
+    if is_open:
+        edited = replace(edited, buttons=_buttons(asked, platform))
     platform.edit(edited.marked() if receipt.get("is_marked") else edited, receipt)
     return receipt

@@ -1,12 +1,16 @@
 """What each kind of post says, in Markdown, and the buttons that go with a question."""
 
 import re
+from collections.abc import Sequence
 
 from bonnie.platforms.base import Button, Platform
 from bonnie.store.outbox import Post
-from bonnie.values import Answer, Json, Principal
+from bonnie.values import Answer, Json, Principal, group_channel, shown_arguments
 
 MAX_BUTTONS = 25
+MAX_PINGS = 20
+NAMES_LENGTH = 130  # of the people in a verdict's line, for which a message keeps only a little room
+EDIT = "Edit"
 NOTHING = "(The agent had nothing to add.)"
 
 _ACTIONS = {
@@ -16,6 +20,7 @@ _ACTIONS = {
 _VERDICTS = {
     "answered": "Answered",
     "approved": "Approved",
+    "edited": "Changed, and asked again,",
     "rejected": "Rejected",
     "happened": "Marked as done",
     "again": "Run again",
@@ -33,6 +38,9 @@ def markdown(post: Post, platform: Platform) -> list[str]:
         limit = re.fullmatch(r"The (turn|run) reached its limit of [\d.e+]+ \w+\.", post.text)
         said = " ".join(filter(None, [limit and limit[0], _ACTIONS.get(post.actions)]))
         return [f"Sorry, that failed. {said or 'Please try again.'} ({_code(post.run_id)})"]
+    if post.kind == "edited" and post.question:
+        call = f"{post.question['tool']}({shown_arguments(post.question['changed_to'])})"
+        return [_prompt(post.question | {"prompt": f"The call was approved with these values:\n{call}"})]
     if post.kind == "question" and post.question:
         asking = f"{_prompt(post.question)}\n\n{_how_to_answer(post, post.question, platform)}".strip()
         # Markup that the model leaves open must not change how the question reads.
@@ -56,21 +64,61 @@ def _how_to_answer(post: Post, question: Json, platform: Platform) -> str:
         return f"{listed}\n\nAnswer with {_code(prefix + '…')}" if prefix else listed
     number = f" {post.number}" if question.get("elsewhere") else ""
     answers = " or ".join(_code(f"{prefix}{option}{number}") for option in options)
-    origin = f"Asked in {_code(question.get('asked_in') or post.run_id)}. " if number else ""
+    origin = f"Asked{_by(question)} in {_code(question.get('asked_in') or post.run_id)}. " if number else ""
+    if (count := question.get("count", 1)) > 1:
+        names = [_code(Principal.from_json(vote.get("by")).name) for vote in question.get("votes", ())]
+        origin += f"It needs {count} different people" + (
+            f", and has {', '.join(names)}. " if names else ". "
+        )
     return f"{origin}Reply {answers}." if options else origin
+
+
+def _by(question: Json) -> str:
+    requester = Principal.from_json(question.get("requester"))
+    name = requester.attributes.get("name")
+    return f" by {_code(f'{name} ({requester})' if name else requester.name)}" if requester.verified else ""
+
+
+def pinged(post: Post) -> list[str]:
+    """Whom the post notifies: those who may answer, and only where `notify` has the question put."""
+    question, to = post.question or {}, post.destination
+    notify = question.get("notify") or {}
+    is_notify = question.get("elsewhere") or (notify.get("channel"), notify.get("target")) == (
+        to.channel,
+        to.target,
+    )
+    if post.kind != "question" or not is_notify:
+        return []
+    voters = [Principal.from_json(vote.get("by")).name for vote in question.get("votes", ())]
+    return [
+        name
+        for name in dict.fromkeys(question.get("approvers") or ())
+        if (group_channel(name) or name.partition(":")[0]) == to.channel
+        and name not in (*question.get("barred", ()), *voters)
+    ][:MAX_PINGS]
 
 
 def _code(text: str) -> str:
     return f"`{' '.join(text.replace('`', ' ').split())}`"
 
 
-def buttons(post: Post) -> list[Button]:
+def buttons(post: Post, *, has_forms: bool = False) -> list[Button]:
     if post.kind != "question" or not post.question:
         return []
     if post.question["kind"] == "approval":
-        return [Button("Approve", f"{post.id}|a", "yes"), Button("Reject", f"{post.id}|r", "no")]
+        edit = [Button(EDIT, edit_value(post))] if has_forms and post.question.get("editable") else []
+        return [Button("Approve", f"{post.id}|a", "yes"), *edit, Button("Reject", f"{post.id}|r", "no")]
     options = post.question.get("options", ())[:MAX_BUTTONS]
     return [Button(_label(option), f"{post.id}|o{at}") for at, option in enumerate(options)]
+
+
+def edit_value(post: Post) -> str:
+    return f"{post.id}|e"
+
+
+def is_edit(value: str) -> bool:
+    """Whether the button opens a form, and answers nothing yet."""
+    return value.endswith("|e")
 
 
 def _label(option: str) -> str:
@@ -94,8 +142,27 @@ def pressed(post: Post, value: str) -> Answer | None:
 def verdict(ending: Json, platform: Platform) -> str:
     """How a question ended and who decided, in the platform's markup."""
     said = _VERDICTS.get(ending.get("verdict", ""), "Settled")
-    by = Principal.from_json(ending.get("by"))
-    if not by.verified:
-        return f"{said.removesuffix(', given')}."
-    is_local = by.authenticator == platform.name
-    return f"{said} by {platform.mention(by) if is_local else platform.render(_code(by.name[:60]))}."
+    if said == "Approved" and "changed_to" in ending:
+        said = "Approved with other values"
+    if not Principal.from_json(ending.get("by")).verified:
+        return f"{said.removesuffix(', given').removesuffix(',')}."
+    return f"{said} by {_names([*ending.get('votes', ()), ending], platform)}."
+
+
+def tally(question: Json, platform: Platform) -> str:
+    """Who has agreed so far, in the platform's markup."""
+    agreed = "approved" if question["kind"] == "approval" else "set to run again"
+    return (
+        f"{len(question['votes'])} of {question['count']}: {agreed} by {_names(question['votes'], platform)}."
+    )
+
+
+def _names(votes: Sequence[Json], platform: Platform) -> str:
+    names = [
+        platform.mention(by) if by.authenticator == platform.name else platform.render(_code(by.name[:60]))
+        for by in (Principal.from_json(vote.get("by")) for vote in votes)
+    ]
+    listed = " and ".join(names)
+    return (
+        listed if len(names) == 1 or len(listed) <= NAMES_LENGTH else f"{names[-1]} and {len(names) - 1} more"
+    )

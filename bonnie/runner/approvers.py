@@ -1,59 +1,167 @@
-"""Keeps an open question's approvers the same as those that the agent's code names now.
+"""What must be known before an answer is judged: who the approvers are now, and whether an edit is valid.
 
-A question saves its approvers when it is asked, and may wait through many deployments.
+All of it runs the host's code or calls a platform, so none of it runs inside a transaction.
 """
 
+import json
 import logging
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import NamedTuple
 
-from bonnie.redaction import safe_traceback
+from bonnie.errors import BadRequest, BonnieError, ConfigError, Conflict, Forbidden, ToolError
+from bonnie.platforms.base import Platform
+from bonnie.redaction import describe, safe_traceback, scrub
 from bonnie.runner.runtime import Runtime
-from bonnie.runner.state import questions
-from bonnie.runner.state.transcript import Transcript
+from bonnie.runner.state import admission, questions
+from bonnie.runner.state.transcript import Origin, Transcript
 from bonnie.store import runs
+from bonnie.store.records import Question
 from bonnie.store.runs import RunRow
-from bonnie.store.transaction import ReadTransaction
 from bonnie.threads import Stop, spawn
+from bonnie.tools.arguments import portable_name
+from bonnie.tools.tool import Approval, Tool
+from bonnie.values import Edit, Input, Json, Membership, Principal, group_channel
 
 log = logging.getLogger("bonnie")
 
 PAGE = 200
 
 
-def refresh(runtime: Runtime, run_id: str) -> None:
-    """Call it before an answer is judged. It runs the host's code, so never inside a transaction.
+class _AskedCall(NamedTuple):
+    run: RunRow  # a subagent's, if the question is
+    question: Question
+    written: str  # the call's arguments, as JSON text
+    origin: Origin
 
-    If the tool is gone, or no longer has an approval, the saved approvers stand.
-    """
-    with runtime.journal.read() as db:
-        asker = _asker(db, runs.find(db, run_id))
-        if asker is None or (asked := asker.question) is None or not asked.tool:
-            return
-        transcript = Transcript(asker.id)
-        transcript.catch_up(db, asker.seq)
-    origin = transcript.origin
-    try:
-        approval = runtime.config.approval_of(asked.tool, asker.subagent, asker.view(), origin.principal)
-    except Exception as error:  # the turn checks the answer again before the call runs
-        log.error("run=%s could not read its approvers: %s", asker.id, safe_traceback(error))
+
+def check_approval(tool: Tool) -> None:
+    """At start-up, find an approval that could never be given or used."""
+    if (approval := tool.approval) is None:
         return
-    rule = questions.approver_rule(approval, origin.speakers)
-    if approval is None or questions.with_rule(asked, rule) == asked:
+    parameters = tool.spec.parameters.get("properties", {})
+    for name in approval.editable:
+        if portable_name(name, r"[A-Za-z0-9_.-]{1,64}") not in parameters:
+            raise ConfigError(f"The tool {tool.name} has no parameter {name!r}, which editable= names.")
+    if approval.admits_anyone or callable(named := approval.approvers):
+        return
+    if not named:
+        log.warning("The tool %s has an empty list of approvers, so nobody can approve it.", tool.name)
+    elif len(set(named)) < approval.count and not any(map(group_channel, named)):
+        raise ConfigError(
+            f"The tool {tool.name} needs {approval.count} approvers, and names {len(set(named))}."
+        )
+
+
+def refresh(runtime: Runtime, run_id: str) -> None:
+    """Give the open question the rule that the agent's code has now, since it may outlast a deployment.
+
+    If the tool is gone, or no longer has an approval, the saved rule stands.
+    """
+    if (asked := _asked_call(runtime, run_id)) is None:
+        return
+    try:
+        approval = _approval_now(runtime, asked)
+    except Exception as error:  # the turn checks the answer again before the call runs
+        log.error("run=%s could not read its approvers: %s", asked.run.id, safe_traceback(error))
+        return
+    speakers = asked.origin.speakers
+    if approval is None or questions.with_rule(asked.question, approval, speakers) == asked.question:
         return
     with runtime.journal.transaction(urgent=True) as tx:
-        run = runs.find(tx, asker.id)
-        if run is None or run.turn_id != asker.turn_id:
+        asker = runs.find(tx, asked.run.id)
+        if asker is None or asker.turn_id != asked.run.turn_id:
             return
-        while run and run.question:  # each run above a subagent shows the same question
-            run.question = questions.with_rule(run.question, rule)
-            parent = runs.find(tx, run.parent_id) if run.parent_id else None
-            run = parent if parent and parent.question and parent.question.child == run.id else None
+        for run in runs.sharing_question(tx, asker):
+            assert run.question is not None
+            run.question = questions.with_rule(run.question, approval, speakers)
 
 
-def _asker(db: ReadTransaction, run: RunRow | None) -> RunRow | None:
-    """The run whose call the question is about."""
-    while run and run.question and run.question.child:
-        run = runs.find(db, run.question.child)
-    return run
+def membership(runtime: Runtime, principal: Principal, run_ids: Iterable[str]) -> Membership:
+    """Ask the principal's platform about the groups that these runs' questions name."""
+    with runtime.journal.read() as db:
+        asked = [run.question for run_id in run_ids if (run := runs.find(db, run_id)) and run.question]
+    return _look_up(runtime, principal, asked)
+
+
+def vetted(runtime: Runtime, given: Input) -> Input:
+    """An answer with its sender's groups, and with its edit validated. Raises if the edit cannot be taken."""
+    given = replace(given, membership=membership(runtime, given.principal, [given.run_id]))
+    if not any(answer.arguments for answer in given.answers):
+        return given
+    with runtime.journal.read() as db:
+        question = admission.answered_question(db, runs.get(db, given.run_id), given)
+    if not (changes := questions.changes(question, given.answers)):
+        return given
+    if (
+        asked := _asked_call(runtime, given.run_id)
+    ) is None or asked.question.arguments != question.arguments:
+        raise Conflict("The question changed while the edit was checked. Read it, and answer again.")
+    return _with_edit(runtime, given, asked, changes)
+
+
+def _with_edit(runtime: Runtime, given: Input, asked: _AskedCall, changes: Json) -> Input:
+    config, name, requester = runtime.config, asked.question.tool, asked.origin.principal
+    if scrub(spelled := json.dumps(changes, ensure_ascii=False)) != spelled:
+        raise BadRequest("The new values hold a credential, or something else that cannot be saved.")
+    about = asked.run.subagent, asked.run.view(), requester
+    tool = config.local_tool(name, *about) or config.resolve_for_turn(*about).tools.get(name)
+    if tool is None:
+        raise Conflict(f"The agent no longer has the tool {name}, so its call cannot be changed.")
+    try:
+        arguments = config.call_user_code(tool.parse, json.loads(asked.written) | changes)
+    except Exception as error:
+        raise BadRequest(scrub(str(error) if isinstance(error, ToolError) else describe(error))) from None
+    shown = questions.as_json(arguments)
+    # The other arguments stay as they were shown, though a default such as a random ID now differs.
+    edit = Edit(changes, (asked.question.arguments or {}) | {each: shown.get(each) for each in changes})
+    if tool.approval and callable(tool.approval.approvers):
+        approval = config.approval_for_call(tool.approval, arguments, requester)
+        question = questions.with_rule(asked.question, approval, asked.origin.speakers)
+        found = _look_up(runtime, given.principal, [asked.question, question])
+        if reason := questions.refusal(question, given.principal, found):
+            raise Forbidden(reason if questions.is_fault(reason) else "Those values need another approver.")
+        given = replace(given, membership=found)
+    return replace(given, edit=edit)
+
+
+def _asked_call(runtime: Runtime, run_id: str) -> _AskedCall | None:
+    with runtime.journal.read() as db:
+        chain = runs.sharing_question(db, run) if (run := runs.find(db, run_id)) else []
+        if not chain or not (question := chain[0].question) or not question.tool:
+            return None
+        transcript = Transcript(chain[0].id)
+        transcript.catch_up(db, chain[0].seq)
+    call = transcript.open_calls[question.call or next(iter(transcript.open_calls))].call
+    return _AskedCall(chain[0], question, call.arguments.strip() or "{}", transcript.origin)
+
+
+def _approval_now(runtime: Runtime, asked: _AskedCall) -> Approval | None:
+    config, requester = runtime.config, asked.origin.principal
+    about = asked.question.tool, asked.run.subagent, asked.run.view(), requester
+    tool = config.local_tool(*about)
+    approval = tool.approval if tool else config.server_approval(*about)
+    if approval is None or not callable(approval.approvers):
+        return approval
+    arguments = asked.question.arguments or {}
+    if tool:
+        arguments = config.call_user_code(tool.parse, json.loads(asked.written))
+    return config.approval_for_call(approval, arguments, requester)
+
+
+def _look_up(runtime: Runtime, principal: Principal, asked: Iterable[Question]) -> Membership:
+    groups, failures = [], []
+    channel = runtime.config.sources.get(principal.authenticator)
+    for group in sorted({group for question in asked for group in questions.groups_of(question, principal)}):
+        try:
+            if not isinstance(channel, Platform):
+                raise BonnieError(f"No {principal.authenticator} channel is mounted.")
+            if channel.is_member(group.partition(":")[2], principal):
+                groups.append(group)
+        except BonnieError as error:
+            log.warning("The group %s could not be looked up: %s", group, error)
+            failures.append((group, str(error)))
+    return Membership(groups, failures)
 
 
 class Refresher:

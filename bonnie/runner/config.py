@@ -1,21 +1,24 @@
 """What an agent is made of, and how that is settled for one turn."""
 
 import inspect
+import logging
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
 from bonnie.errors import ConfigError
 from bonnie.models.prices import Prices
 from bonnie.protocols import ChatModel, Source, ToolSpec, Workspaces
-from bonnie.redaction import scrub
+from bonnie.redaction import safe_traceback, scrub
 from bonnie.threads import ending_forks
 from bonnie.tools.function import from_function
 from bonnie.tools.subagent import Subagent, delegate_tool
 from bonnie.tools.tool import Approval, Tool, ToolContext, ToolOutput, ToolSet
 from bonnie.values import Json, Limits, Principal, Run, Usage
+
+log = logging.getLogger("bonnie")
 
 # Bounded, because a `tools` function may make new closures for every turn.
 _tool_for = lru_cache(maxsize=1024)(from_function)
@@ -107,11 +110,27 @@ class RunnerConfig:
             )
         return TurnConfig(profile.model, system, tools, tuple(tool.spec for tool in tools.values()), limits)
 
-    def approval_of(self, name: str, subagent_path: str, run: Run, principal: Principal) -> Approval | None:
-        """The approval that a tool has now. It starts no tool server, so any process may ask."""
+    def approval_for_call(self, approval: Approval, arguments: Json, requester: Principal) -> Approval:
+        """The approval with its approvers as a list. If their function fails it is returned as it is."""
+        if not callable(choose := approval.approvers):
+            return approval
+        try:
+            named = self.call_user_code(choose, dict(arguments), requester)
+            return replace(approval, approvers=_require("approvers", named, Iterable, "a list of names"))
+        except Exception as error:
+            log.error("An approvers= function failed, so nobody may approve: %s", safe_traceback(error))
+            return approval
+
+    def local_tool(self, name: str, subagent_path: str, run: Run, principal: Principal) -> Tool | None:
+        """The tool as it is now, unless it is a server's."""
         entries = self._entries(self._profile(subagent_path, run, principal), run, principal)
-        if tool := collect_tools(entries, connect=False).get(name):
-            return tool.approval
+        return collect_tools(entries, connect=False).get(name)
+
+    def server_approval(
+        self, name: str, subagent_path: str, run: Run, principal: Principal
+    ) -> Approval | None:
+        """The approval that a server's tool has now. It starts no server, so any process may ask."""
+        entries = self._entries(self._profile(subagent_path, run, principal), run, principal)
         found = [each.approval_of(name) for each in entries if hasattr(each, "approval_of")]
         found = list(filter(None, found))
         # Without connecting, there is no telling which of two servers has the tool.

@@ -12,7 +12,8 @@ TOPIC = "outbox"
 ENDED_TOPIC = "posted"  # notified with the ID of a run when one of its posts is sent or refused
 
 # A `root` opens a hand-off. `settled` tells how a question ended, so that its buttons can go.
-PostKind = Literal["reply", "question", "failure", "notice", "root", "settled", "file"]
+# `vote` adds who has agreed so far to a question's post, and `edited` shows a call with its new values.
+PostKind = Literal["reply", "question", "vote", "edited", "failure", "notice", "root", "settled", "file"]
 
 
 @dataclass(kw_only=True)

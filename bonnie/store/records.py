@@ -175,6 +175,10 @@ class Question(Body):
     arguments: Json | None = None  # as they will run, with secrets masked
     approvers: Sequence[str] | None = None  # None admits anyone, and an empty list nobody
     barred: Sequence[str] = ()  # requesters, who may not approve their own request
+    rule_failed: bool = False  # the function that names the approvers raised, so there are none
+    count: int = 1
+    editable: Sequence[str] = ()
+    votes: Sequence[Json] = ()  # each `Vote` that counts so far
     expires_at: float | None = None
     notify: Json | None = None  # a destination where it is asked as well
     child: str = ""  # the child run that really asks
@@ -190,7 +194,24 @@ class Question(Body):
             arguments=self.arguments,
             approvers=self.approvers or (),
             expires_at=datetime.fromtimestamp(self.expires_at, UTC) if self.expires_at else None,
+            count=self.count,
+            votes=[Vote.from_json(vote).principal.name for vote in self.votes],
+            editable=self.editable,
         )
+
+
+@dataclass(frozen=True)
+class Vote(Body):
+    """One person agrees, and the question stays open for others."""
+
+    TYPE = "vote"
+    by: Json | None = None
+    text: str = ""
+    groups: Sequence[str] = ()  # those of the approvers' groups that the voter was in
+
+    @property
+    def principal(self) -> Principal:
+        return Principal.from_json(self.by)
 
 
 @dataclass(frozen=True)
@@ -198,16 +219,25 @@ class Verdict(Body):
     """How the last question was settled.
 
     `verdict` is answered, approved, rejected, expired, withdrawn, happened, again, stop or unclear.
+    It is `edited` if an approver changed the arguments, and others are yet to agree to the new ones.
     """
 
     TYPE = "resume"
     verdict: str
     text: str = ""
     by: Json | None = None
+    groups: Sequence[str] = ()
+    earlier_votes: Sequence[Json] = ()  # those that count with this one
+    changes: Json | None = None  # what the approver edited
+    arguments: Json | None = None  # all of them, after that edit
 
     @property
     def principal(self) -> Principal:
         return Principal.from_json(self.by)
+
+    @property
+    def votes(self) -> list[Json]:
+        return [*self.earlier_votes, Vote(self.by, groups=self.groups).to_json()]
 
 
 @dataclass(frozen=True)
@@ -298,6 +328,11 @@ def of_latest_turn(db: ReadTransaction, run_id: str) -> list[Record]:
         if marks[0].data.get("cause") != "recovery":
             break
     return read_records(db, run_id, start)
+
+
+def runs_with_verdicts(db: ReadTransaction, since: float) -> list[str]:
+    query = "SELECT DISTINCT run_id FROM records WHERE type IN ('vote', 'resume') AND time >= ?"
+    return [run_id for (run_id,) in db.all(query, (since,))]
 
 
 def last_seq(db: ReadTransaction, run_id: str, record_type: str) -> int:

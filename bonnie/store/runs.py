@@ -287,6 +287,18 @@ def children(db: ReadTransaction, parent: RunRow) -> list[RunRow]:
     return select(db, "parent_id = ? ORDER BY number", (parent.id,)) if parent.has_children else []
 
 
+def sharing_question(db: ReadTransaction, run: RunRow) -> list[RunRow]:
+    """The run whose call the open question is about, and then each run above it that shows it too."""
+    while run.question and run.question.child and (child := find(db, run.question.child)):
+        run = child
+    chain = [run] if run.question else []
+    while chain and chain[-1].parent_id and (parent := find(db, chain[-1].parent_id)):
+        if not parent.question or parent.question.child != chain[-1].id:
+            break
+        chain.append(parent)
+    return chain
+
+
 def expired(db: ReadTransaction, now: float) -> list[RunRow]:
     return select(db, "expires_at <= ? ORDER BY expires_at LIMIT 100", (now,))
 

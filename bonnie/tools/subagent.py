@@ -75,7 +75,9 @@ def _joint_approval(subagents: Sequence[Subagent]) -> Approval | None:
         return approval is not None and (approval.when is None or approval.when(arguments))
 
     joint, *others = (
-        replace(each, approvers=each.approvers if each.admits_anyone else sorted(each.approvers), when=when)
+        replace(each, when=when)
+        if each.admits_anyone or callable(each.approvers)
+        else replace(each, approvers=sorted(each.approvers), when=when)
         for each in guarded.values()
     )
     if any(other != joint for other in others):

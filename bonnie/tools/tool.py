@@ -1,7 +1,7 @@
 """A tool, its approval, and what it is told when it runs."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Any, Literal, Protocol, runtime_checkable
@@ -11,7 +11,7 @@ from bonnie.protocols import Source, ToolSpec
 from bonnie.threads import Stop
 from bonnie.tools.follow_up_request import FollowUpRequest, FollowUps
 from bonnie.tools.outgoing import OutgoingFiles
-from bonnie.values import ANONYMOUS, Destination, File, Json, Principal
+from bonnie.values import ANONYMOUS, GROUPS, Destination, File, Json, Principal, group_channel
 
 OnCrash = Literal["ask", "retry", "report"]
 
@@ -20,29 +20,37 @@ class _Anyone(tuple[str, ...]):
     """The default for `approvers`. An empty list is not the same: it may come from an unset variable."""
 
 
+_ANYONE = _Anyone()
+
+
 @dataclass(frozen=True, kw_only=True)
 class Approval:
     """Who must agree before a tool runs.
 
-    Without `approvers` that is anyone whom the channel admits; with an empty list it is nobody.
+    Without `approvers` that is anyone whom the channel admits; with an empty list it is nobody. The list
+    names people and groups, and may come from a function of the call's arguments and the requester.
     `when` gets the call's arguments as a dict. `expires` is in seconds, or a timedelta.
     """
 
-    approvers: Sequence[str] = _Anyone()
+    approvers: Sequence[str] | Callable[[Json, Principal], Sequence[str]] = _ANYONE
     when: Callable[[Json], bool] | None = None
     allow_self: bool = True
     expires: float | timedelta | None = None
     notify: Destination | None = None
+    count: int = 1  # how many different people must approve
+    editable: Sequence[str] = ()  # the arguments that an approver may change
 
     def __post_init__(self) -> None:
         if isinstance(self.approvers, Iterator):  # the check would empty it
             object.__setattr__(self, "approvers", list(self.approvers))
-        if isinstance(self.approvers, str) or not all(
-            isinstance(name, str) and re.fullmatch(r"[^:\s]+:\S.*", name) for name in self.approvers
-        ):
+        if not callable(self.approvers):
+            _check_approvers(self.approvers)
+        if type(self.count) is not int or self.count < 1:
+            raise ConfigError(f"Approval(count={self.count!r}) is not usable. Give a whole number from 1.")
+        is_list = isinstance(self.editable, Collection) and not isinstance(self.editable, str)
+        if not is_list or not all(isinstance(name, str) for name in self.editable):
             raise ConfigError(
-                f"Approval(approvers={self.approvers!r}) is not usable."
-                ' Give a list of "<authenticator>:<id>" names, such as ["slack:U042"].'
+                f'Approval(editable={self.editable!r}) is not usable. Give a list, such as ["cents"].'
             )
         if self.expires is not None and not (isinstance(self.seconds, int | float) and self.seconds > 0):
             raise ConfigError(f"Approval(expires={self.expires!r}) is not usable. Give seconds above zero.")
@@ -54,6 +62,23 @@ class Approval:
     @property
     def seconds(self) -> float | None:
         return self.expires.total_seconds() if isinstance(self.expires, timedelta) else self.expires
+
+
+def _check_approvers(approvers: Any) -> None:
+    if (
+        isinstance(approvers, str)
+        or not isinstance(approvers, Collection)
+        or not all(isinstance(name, str) and re.fullmatch(r"[^:\s]+:\S.*", name) for name in approvers)
+    ):
+        raise ConfigError(
+            f"Approval(approvers={approvers!r}) is not usable."
+            ' Give a list of "<authenticator>:<id>" names, such as ["slack:U042"].'
+        )
+    for name in filter(group_channel, approvers):
+        kind, _, group_id = name.partition(":")
+        pattern, example = GROUPS[kind]
+        if not re.fullmatch(pattern, group_id, re.ASCII):
+            raise ConfigError(f'The approver {name!r} is not a group\'s ID. Write "{kind}:{example}".')
 
 
 class ChannelName(str):

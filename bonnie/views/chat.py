@@ -12,22 +12,33 @@ from flask import Blueprint, Request, Response, request
 
 from bonnie import settings
 from bonnie.delivery import Sender
-from bonnie.errors import BadRequest, BonnieError, ConfigError, Overloaded, Unauthenticated
-from bonnie.platforms import web
+from bonnie.errors import (
+    BadRequest,
+    BonnieError,
+    ConfigError,
+    Conflict,
+    Forbidden,
+    NotFound,
+    Overloaded,
+    RunNotWaiting,
+    Unauthenticated,
+)
+from bonnie.platforms import forms, web, wording
 from bonnie.platforms.background import BestEffortTasks, RetryingLoop
 from bonnie.platforms.base import Heard, Ignored, Part, Platform, Press
 from bonnie.platforms.errors import Refused, TryLater
+from bonnie.platforms.forms import Form
 from bonnie.platforms.payload import Payload
 from bonnie.redaction import safe_traceback
 from bonnie.runner import approvers
-from bonnie.runner.state import lifecycle
-from bonnie.runner.state.admission import Admitted
-from bonnie.runner.state.chat import ChatAdmission, QuestionInFlight
+from bonnie.runner.state import lifecycle, typed_answers
+from bonnie.runner.state.admission import Admitted, answered_question
+from bonnie.runner.state.chat import STALE, ChatAdmission, QuestionInFlight
 from bonnie.runner.typing_indicator import TypingIndicator
-from bonnie.store import outbox, rejections
+from bonnie.store import outbox, rejections, runs
 from bonnie.store.transaction import Transaction
 from bonnie.threads import Stop
-from bonnie.values import Destination, Json, Principal, drop_empty
+from bonnie.values import Destination, Input, Json, Principal, drop_empty
 from bonnie.views.routing import MountContext, error_response, json_response, read_raw
 
 __all__ = ["Channel", "Heard", "Part", "Payload", "Press", "Refused", "TryLater"]
@@ -188,6 +199,8 @@ class Channel(Platform):
             return refusal
         for run_id in arrival.run_ids:
             approvers.refresh(self.runtime, run_id)
+        if arrival.run_ids and typed_answers.is_verdict(heard):
+            arrival = replace(arrival, membership=approvers.membership(self.runtime, sender, arrival.run_ids))
         try:
             return _patiently(admit, arrived_at)
         except Overloaded:
@@ -196,16 +209,58 @@ class Channel(Platform):
 
     def press(self, press: Press) -> Admitted:
         """If the outcome is `refused`, show its `notice` to the presser alone."""
+        if wording.is_edit(press.value) and press.fields is None:
+            return self._refuse_press(press, "That button only opens a form.")
+        if isinstance(answering := self._vetted(press), Admitted):
+            return answering
+        with self.runtime.journal.transaction(urgent=True) as tx:
+            return self._admission.press(tx, press, self.principal(press), answering)
+
+    def form(self, press: Press) -> Form | Admitted:
+        """The form that an Edit button opens, or the refusal of its presser."""
+        if isinstance(answering := self._vetted(press), Admitted):
+            return answering
+        if answering is None:
+            return self._refuse_press(press, STALE)
+        try:
+            with self.runtime.journal.read() as db:
+                question = answered_question(db, runs.find(db, answering.run_id), answering)
+        except (RunNotWaiting, Forbidden) as error:
+            return self._refuse_press(press, str(error) if isinstance(error, Forbidden) else STALE)
+        fields = {
+            name: text
+            for name, text in forms.fields(question).items()
+            if self.measure(text) <= forms.MAX_FIELD
+        }
+        if not fields:
+            return self._refuse_press(press, "This call has no argument that a form here can change.")
+        return Form(press.value, question.tool, question.prompt, fields)
+
+    def _vetted(self, press: Press) -> Input | Admitted | None:
+        """The press as an answer, or its refusal, or None if its question is gone."""
         if not (press.id and press.sender):
             return self.ignore("The press lacks a usable ID or sender.")
         sender = self.principal(press)
         if refusal := self.refusal(sender, press.target):
             return refusal
         with self.runtime.journal.read() as db:
-            run_id = self._admission.pressed_run(db, press)
-        approvers.refresh(self.runtime, run_id)
-        with self.runtime.journal.transaction(urgent=True) as tx:
-            return self._admission.press(tx, press, sender)
+            answering = self._admission.pressed(db, press, sender)
+        if answering is None:
+            return None
+        approvers.refresh(self.runtime, answering.run_id)
+        try:
+            return approvers.vetted(self.runtime, answering)
+        except (NotFound, RunNotWaiting):
+            return None
+        except (BadRequest, Conflict, Forbidden) as error:
+            # Validation may quote what was typed, which the trace must not.
+            noted = "The edit is not valid." if isinstance(error, BadRequest) else str(error)
+            self._note("refused", noted, press.target, press.sender)
+            return Admitted("refused", notice=str(error))
+
+    def _refuse_press(self, press: Press, reason: str) -> Admitted:
+        self._note("refused", reason, press.target, press.sender)
+        return Admitted("refused", notice=reason)
 
     def ignore(self, reason: str = "", target: str = "", sender: str = "") -> Admitted:
         """Note for the trace why an authentic event starts nothing. `reason` never quotes a message."""

@@ -15,13 +15,14 @@ from bonnie.platforms.discord.api import NO_PINGS, DiscordPlatform
 from bonnie.platforms.errors import PlatformError
 from bonnie.platforms.payload import Payload
 from bonnie.protocols import Finding
+from bonnie.runner.state.admission import Admitted
 from bonnie.store import outbox
 from bonnie.store.transaction import Transaction
 from bonnie.values import Json
 from bonnie.views.chat import Allow, Channel
 from bonnie.views.routing import MountContext
 
-PONG, REPLY, DEFER, ACKNOWLEDGE, UPDATE, NO_CHOICES = 1, 4, 5, 6, 7, 8
+PONG, REPLY, DEFER, ACKNOWLEDGE, UPDATE, NO_CHOICES, MODAL = 1, 4, 5, 6, 7, 8, 9
 AUTOCOMPLETE = 4
 ONLY_THE_CALLER = 64
 STALE_SECONDS = 300
@@ -91,7 +92,7 @@ class Discord(Channel, DiscordPlatform):
             match interaction["type"].number:
                 case interactions.PING:
                     return {"type": PONG}
-                case interactions.COMPONENT:
+                case interactions.COMPONENT | interactions.FORM:
                     return self._on_press(interaction)
             return self._on_command(interaction)
         except Unavailable:  # Discord never retries, so the person is asked to
@@ -111,19 +112,23 @@ class Discord(Channel, DiscordPlatform):
 
     def _on_press(self, interaction: Payload) -> Json:
         press = interactions.press(interaction)
+        if wording.is_edit(press.value) and press.fields is None:
+            if isinstance(form := self.form(press), Admitted):
+                return _privately(form.notice) if form.notice else {"type": ACKNOWLEDGE}
+            return {"type": MODAL, "data": interactions.modal(form)}
         admitted = self.press(press)
-        if admitted.outcome == "refused":
-            return _privately(admitted.notice)
+        if admitted.outcome in ("refused", "voted"):
+            return _privately(self.render(admitted.notice[:900]))
         if admitted.outcome != "answered":
             return {"type": ACKNOWLEDGE}
         # This edit and the outbox's land in either order, so both must say the same.
         with self.journal.read() as db:
             asked = outbox.question_post(db, press.value.partition("|")[0])
             settled = asked and outbox.settling(db, asked)
-        if not settled or not settled.question:
+        if not (asked and asked.parts and settled and settled.question):
             return {"type": ACKNOWLEDGE}
         line = wording.verdict(settled.question, self)
-        content = f"{interaction['message']['content'].text}\n\n{line}".strip()
+        content = f"{asked.parts[-1]}\n\n{line}"
         return {"type": UPDATE, "data": {"content": content, "components": []} | NO_PINGS}
 
     def diagnose(self) -> Iterable[Finding]:

@@ -13,12 +13,15 @@ from slack_sdk.signature import SignatureVerifier
 
 from bonnie import settings
 from bonnie.errors import BadRequest, ConfigError, Unauthenticated
-from bonnie.platforms.base import Heard, Ignored
+from bonnie.platforms import wording
+from bonnie.platforms.base import Heard, Ignored, Press
 from bonnie.platforms.errors import PlatformError
 from bonnie.platforms.payload import Payload
 from bonnie.platforms.slack import events as slack_events
+from bonnie.platforms.slack import modals as slack_modals
 from bonnie.platforms.slack.api import CLOCK_SKEW, SlackPlatform
 from bonnie.protocols import Finding
+from bonnie.runner.state.admission import Admitted
 from bonnie.store import runs
 from bonnie.threads import Stop
 from bonnie.values import Destination, Json
@@ -121,11 +124,29 @@ class Slack(Channel, SlackPlatform):
                     heard = replace(heard, target=thread)
         self.hear(heard)
 
-    def _on_press(self, action: Payload) -> None:
-        press = slack_events.press(action)
-        admitted = self.ignore(*press) if isinstance(press, Ignored) else self.press(press)
+    def _on_press(self, action: Payload) -> Json | None:
+        is_form = action["type"].text == "view_submission"
+        press = slack_modals.submission(action) if is_form else slack_events.press(action)
+        if isinstance(press, Ignored):
+            self.ignore(*press)
+            return None
+        opens_form = wording.is_edit(press.value) and not is_form
+        admitted = self._open_form(action, press) if opens_form else self.press(press)
+        if admitted.outcome == "refused" and is_form:
+            return slack_modals.errors(press, admitted.notice)
         if admitted.outcome == "refused" and not self.receive_only:
             self.errands.offer(partial(self.tell_privately, action, admitted.notice))
+        return None
+
+    def _open_form(self, action: Payload, press: Press) -> Admitted:
+        if isinstance(form := self.form(press), Admitted):
+            return form
+        opening = {"trigger_id": action["trigger_id"].text, "view": slack_modals.view(form, press.target)}
+        try:  # at once, since a trigger lasts only three seconds
+            self.method("views.open", json=opening)
+        except PlatformError as error:
+            return Admitted("refused", notice=f"The form could not be opened, so press Edit again. {error}")
+        return Admitted("control")
 
     def _on_command(self, form: Payload) -> Json | None:
         if form["ssl_check"]:
@@ -147,7 +168,9 @@ class Slack(Channel, SlackPlatform):
     def _on_envelope(self, kind: str, payload: Payload) -> Json | None:
         if kind == "slash_commands":
             return self._on_command(payload)
-        (self._on_press if kind == "interactive" else self._on_event)(payload)
+        if kind == "interactive":
+            return self._on_press(payload)
+        self._on_event(payload)
         return None
 
     def diagnose(self) -> Iterable[Finding]:

@@ -1,6 +1,7 @@
 """A synchronous client for tasks on JetStream."""
 
 import asyncio
+import json
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -131,7 +132,14 @@ class NatsTaskClient(TaskRoutes):
         task = {"version": 1, "task_id": task_id, "text": text} | drop_empty(context=lines)
         return self._store(subject, task, _message_id("task", subject, task_id))
 
-    def answer(self, result: TaskResult, text: str = "", *, approved: bool | None = None) -> bool:
+    def answer(
+        self,
+        result: TaskResult,
+        text: str = "",
+        *,
+        approved: bool | None = None,
+        arguments: Json | None = None,
+    ) -> bool:
         """Answer a `waiting` result. The first answer to a question wins; a repeat may return False."""
         if result.state != "waiting" or result.error or not (result.suspend and result.suspend.tool_call_id):
             raise RunNotWaiting("Only a waiting result that has no error can be answered.")
@@ -141,6 +149,8 @@ class NatsTaskClient(TaskRoutes):
         if not text.strip() and approved is None:
             raise BadRequest("An answer needs text or approved=.")
         message_id = _message_id("answer", route, result.run_id, question_id)
+        if arguments:  # an edit may be refused, and the next try must not count as its repeat
+            message_id = _message_id("edit", message_id, json.dumps(arguments, sort_keys=True))
         answer = {
             "version": 1,
             "message_id": message_id,
@@ -148,7 +158,11 @@ class NatsTaskClient(TaskRoutes):
             "agent_id": result.agent_id,
             "task_id": result.task_id,
             "tool_call_id": question_id,
-            "responses": [{"text": text} | ({} if approved is None else {"approved": approved})],
+            "responses": [
+                {"text": text}
+                | ({} if approved is None else {"approved": approved})
+                | drop_empty(arguments=arguments)
+            ],
         }
         return self._store(route, answer, message_id)
 

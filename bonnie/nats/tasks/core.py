@@ -12,10 +12,9 @@ from bonnie.errors import Unavailable
 from bonnie.nats.connection import Connection
 from bonnie.nats.loop import shared
 from bonnie.nats.tasks import late_results, messages
-from bonnie.nats.tasks.intake import admit_answer, as_refusal, has_ended
+from bonnie.nats.tasks.intake import admit_answer, as_refusal, has_ended, vetted_edit
 from bonnie.nats.tasks.messages import Incoming, Task, TaskAnswer, TaskRejected
 from bonnie.nats.tasks.subjects import TaskRoutes
-from bonnie.runner import approvers
 from bonnie.runner.runtime import Runtime
 from bonnie.runner.state.admission import Admitted, admit
 from bonnie.store import runs
@@ -131,17 +130,17 @@ class CoreTasks:
         return self._runtime.wait(admitted.run_id, admitted.input_id, abandoned=is_abandoned)
 
     def _admit(self, incoming: Incoming, message: Msg) -> Admitted:
-        address = f"nats/{incoming.task_id}"
+        address, edit = f"nats/{incoming.task_id}", None
         if isinstance(incoming, TaskAnswer):
             with self._runtime.journal.read() as db:
                 asking = runs.at(db, address)
-            approvers.refresh(self._runtime, asking.id if asking else "")
+            edit = vetted_edit(self._runtime, incoming, asking.id) if asking else None
         with self._runtime.journal.transaction() as tx:
             run = runs.at(tx, address)
             if isinstance(incoming, TaskAnswer):
                 if run is None:
                     raise TaskRejected("unknown task")
-                return admit_answer(tx, self._runtime, run, incoming.as_input(run_id=run.id))
+                return admit_answer(tx, self._runtime, run, incoming.as_input(run_id=run.id, edit=edit))
             if earlier := run.id if run else self._seen.get(incoming.task_id):
                 raise TaskRejected("duplicate task", Run(earlier, state=""))
             assert isinstance(incoming, Task)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from nats.aio.msg import Msg
 
-from bonnie.errors import BonnieError, NotFound, RunNotWaiting, Unavailable
+from bonnie.errors import BonnieError, InvalidRunId, NotFound, RunNotWaiting, Unavailable
 from bonnie.nats.tasks import messages
 from bonnie.nats.tasks.messages import Incoming, Task, TaskAnswer, TaskRejected
 from bonnie.nats.tasks.subjects import digest
@@ -21,9 +21,23 @@ from bonnie.store import inbox, nats_tasks, rejections, runs
 from bonnie.store.nats_tasks import Attempt
 from bonnie.store.runs import RunRow
 from bonnie.store.transaction import Transaction
-from bonnie.values import Input, Json, Run
+from bonnie.values import Edit, Input, Json, Run
 
 log = logging.getLogger("bonnie")
+
+
+def vetted_edit(runtime: Runtime, answer: TaskAnswer, run_id: str) -> Edit | None:
+    """Bring the question's rule up to date and validate any edit, ahead of the transaction."""
+    approvers.refresh(runtime, run_id)
+    try:
+        return approvers.vetted(runtime, answer.as_input(run_id=run_id)).edit
+    except (RunNotWaiting, NotFound, InvalidRunId):
+        return None  # the transaction tells a stale answer from a repeated one
+    except Unavailable:
+        raise
+    except BonnieError as error:
+        with runtime.journal.read() as db:
+            raise TaskRejected(str(error), runs.get(db, run_id).view()) from None
 
 
 def admit_answer(tx: Transaction, runtime: Runtime, run: RunRow, given: Input) -> Admitted:
@@ -93,13 +107,12 @@ class StreamIntake:
         try:
             incoming = (TaskAnswer if message.subject == self._answer_route else Task).read(message.data)
             incoming.check(self._agent_id)
-            if isinstance(incoming, TaskAnswer):
-                approvers.refresh(self._runtime, incoming.run_id)
+            edit = self._vetted_edit(incoming) if isinstance(incoming, TaskAnswer) else None
             with self._runtime.journal.transaction() as tx:
                 if isinstance(incoming, Task):
                     return self._take_task(tx, incoming, message, delivery)
                 assert isinstance(incoming, TaskAnswer)
-                return self._take_answer(tx, incoming)
+                return self._take_answer(tx, incoming, edit)
         except Unavailable:
             raise
         except Exception as error:
@@ -128,14 +141,20 @@ class StreamIntake:
             attempt_id = earlier.attempt_id
         return AcceptedTask(task.task_id, attempt_id, admitted.run_id, admitted.input_id)
 
-    def _take_answer(self, tx: Transaction, answer: TaskAnswer) -> AcceptedTask:
+    def _vetted_edit(self, answer: TaskAnswer) -> Edit | None:
+        with self._runtime.journal.read() as db:
+            attempt = nats_tasks.find_attempt(db, answer.run_id)
+        is_known = attempt is not None and attempt.task_id == answer.task_id
+        return vetted_edit(self._runtime, answer, answer.run_id) if is_known else None
+
+    def _take_answer(self, tx: Transaction, answer: TaskAnswer, edit: Edit | None) -> AcceptedTask:
         attempt, run = nats_tasks.find_attempt(tx, answer.run_id), runs.find(tx, answer.run_id)
         if attempt is None or run is None or attempt.task_id != answer.task_id:
             raise TaskRejected("unknown task attempt")
         key = f"nats-answer:{digest(f'{run.id} {answer.message_id}')}"
         if seen := inbox.seen(tx, key):
             return AcceptedTask(attempt.task_id, attempt.attempt_id, *seen)
-        given = answer.as_input(key=key, run_id=run.id, redelivered_by_broker=True)
+        given = answer.as_input(key=key, run_id=run.id, edit=edit, redelivered_by_broker=True)
         return AcceptedTask(
             attempt.task_id, attempt.attempt_id, run.id, admit_answer(tx, self._runtime, run, given).input_id
         )

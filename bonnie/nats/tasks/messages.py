@@ -91,6 +91,7 @@ class Response(Envelope):
     text: str = ""
     turn_id: str = ""
     approved: bool | None = None
+    arguments: dict[str, Any] | None = None
 
 
 class TaskAnswer(Incoming):
@@ -112,7 +113,7 @@ class TaskAnswer(Incoming):
 
     def as_input(self, **routing: Any) -> Input:
         """It names no principal: a payload proves no identity."""
-        answers = [Answer(each.text, each.approved, each.turn_id) for each in self.responses]
+        answers = [Answer(each.text, each.approved, each.turn_id, each.arguments) for each in self.responses]
         return Input(
             channel=CHANNEL, kind="answer", answers=answers, question_id=self.tool_call_id, **routing
         )

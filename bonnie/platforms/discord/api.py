@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
+from urllib.parse import quote
 
 from bonnie.journal import Journal
 from bonnie.platforms import markup, web
@@ -32,6 +33,7 @@ MERGED = "Answered together with the next message."
 
 _STYLES = {"yes": 3, "no": 4, "": 2}
 _ARCHIVED = "50083"
+_NO_MEMBER = ("10007", "10013")
 _NO_ACCESS = ("10003", "50001", "50013")
 
 
@@ -59,7 +61,7 @@ class DiscordPlatform(Platform):
     max_length = 2000
     target_pattern = r"[0-9]{1,20}"
     target_example = "a channel's or a thread's numeric ID"
-    has_buttons = can_edit = drops_repeats = True
+    has_buttons = has_forms = can_edit = drops_repeats = True
     max_file_bytes = 10 * 2**20
     activity_seconds = 8.0  # typing lasts ten
 
@@ -84,6 +86,26 @@ class DiscordPlatform(Platform):
 
     def mention(self, principal: Principal) -> str:
         return f"<@{principal.id}>"
+
+    def ping(self, approver: str) -> str:
+        number = _snowflake(approver)
+        return number and (f"<@&{number}>" if approver.startswith("discord-role:") else f"<@{number}>")
+
+    def is_member(self, group_id: str, principal: Principal) -> bool:
+        """`group_id` is a role's ID, with its server's ahead of it if people answer from outside that."""
+        server, _, role = group_id.rpartition("/")
+        here = principal.attributes.get("guild")
+        if here and server in ("", here):  # the signed interaction lists the roles of this moment
+            return role in (here, *principal.attributes.get("roles", ()))  # @everyone has the server's ID
+        if not server:
+            raise Refused("Outside its server, a role must be named as discord-role:<server ID>/<role ID>.")
+        try:
+            member = Payload(self.client.get(f"/guilds/{server}/members/{quote(principal.id, safe='')}"))
+        except Refused as error:
+            if error.cause in _NO_MEMBER:
+                return False
+            raise
+        return role == server or any(each.id == role for each in member["roles"].items)
 
     def live_tokens(self, answering: Sequence[Json]) -> list[Deferred]:
         """The deferred replies to these commands that can still be written."""
@@ -142,7 +164,7 @@ class DiscordPlatform(Platform):
         edit = partial(
             self.client.patch,
             f"{channel}/messages/{receipt['id']}",
-            json=message_of(part) | {"components": []},
+            json={"components": []} | message_of(part),
         )
         try:
             try:
@@ -194,7 +216,18 @@ def message_of(part: Part) -> Json:
         for label, value, style in part.buttons
     ]
     rows = [{"type": 1, "components": buttons[at : at + 5]} for at in range(0, len(buttons), 5)]
-    return {"content": part.text, "flags": NO_PREVIEWS} | NO_PINGS | drop_empty(components=rows)
+    named = [(name.partition(":")[0], _snowflake(name)) for name in part.pings if _snowflake(name)]
+    pinged = drop_empty(
+        users=[number for kind, number in named if kind == "discord"],
+        roles=[number for kind, number in named if kind == "discord-role"],
+    )
+    mentions = {"allowed_mentions": NO_PINGS["allowed_mentions"] | pinged}
+    return {"content": part.text, "flags": NO_PREVIEWS} | mentions | drop_empty(components=rows)
+
+
+def _snowflake(approver: str) -> str:
+    number = approver.partition(":")[2].rpartition("/")[2]
+    return number if number.isascii() and number.isdigit() else ""
 
 
 def _receipt(message: Any, *, is_deferred: bool = False) -> Json:

@@ -4,10 +4,12 @@ import re
 
 from bonnie.platforms import downloads
 from bonnie.platforms.base import Heard, Ignored, Press
+from bonnie.platforms.forms import Form
 from bonnie.platforms.payload import Payload
 from bonnie.values import Json, drop_empty
 
-PING, COMMAND, COMPONENT = 1, 2, 3
+PING, COMMAND, COMPONENT, FORM = 1, 2, 3, 5
+MAX_FIELDS = 5  # of a modal
 EPOCH_MILLISECONDS = 1_420_070_400_000
 
 
@@ -54,7 +56,23 @@ def command(interaction: Payload, ask: str, cancel: str) -> Heard | Ignored:
     )
 
 
+def modal(form: Form) -> Json:
+    labels = [
+        {
+            "type": 18,
+            "label": name[:45],
+            "component": {"type": 4, "custom_id": name, "style": 2 if "\n" in text else 1, "required": False}
+            | drop_empty(value=text),
+        }
+        for name, text in list(form.fields.items())[:MAX_FIELDS]
+    ]
+    return {"custom_id": form.value, "title": f"Edit and approve {form.tool}"[:45], "components": labels}
+
+
 def press(interaction: Payload) -> Press:
+    """A button's press, or the sending of the modal that it opened."""
+    inputs = [label["component"] for label in interaction["data"]["components"].items]
+    typed = {each["custom_id"].text: each["value"].text for each in inputs}
     return Press(
         id=interaction["id"].id,
         value=interaction["data"]["custom_id"].text,
@@ -62,6 +80,7 @@ def press(interaction: Payload) -> Press:
         sender=_user(interaction)["id"].id,
         sender_name=_name(interaction),
         attributes=_attributes(interaction),
+        fields=typed if interaction["type"].number == FORM else None,
     )
 
 

@@ -67,6 +67,32 @@ class GitHubPlatform(Platform):
             return None
         return self._client(destination.target, destination.installation_id)
 
+    def ping(self, approver: str) -> str:
+        name = approver.partition(":")[2]
+        return f"@{name}" if re.fullmatch(r"[\w-]+(/[\w.-]+)?", name, re.ASCII) else ""
+
+    def is_member(self, group_id: str, principal: Principal) -> bool:
+        if self.app is None:
+            raise Refused("The GitHub channel has no private key.")
+        organisation, _, slug = group_id.partition("/")
+        # The team's organisation has its own installation, which may not be that of the comment's repository.
+        installation = Payload(self.app.get(f"/orgs/{organisation}/installation"))["id"].number
+        client = Installation(self.app, installation, "", 0)
+        team = f"/orgs/{organisation}/teams/{slug}"
+        try:
+            found = Payload(client.get(f"{team}/memberships/{quote(principal.id, safe='')}"))
+        except Refused as error:
+            if error.http_status != 404:
+                raise
+            try:
+                client.get(team)  # a team that the App cannot see gives 404 too
+            except Refused:
+                raise Refused(
+                    "The team does not exist, or the App may not read the organisation's members."
+                ) from None
+            return False
+        return found["state"].text == "active"
+
     def may_write(self, repo: str, login: str) -> bool:
         """Whether this person has write access, from whatever source."""
         client = self._client(f"{repo}/issues/0", None)

@@ -69,7 +69,7 @@ class SlackPlatform(Platform):
     max_length = 3000  # of a section, which is what holds the text above buttons
     target_pattern = rf"[A-Z][A-Z0-9]{{1,30}}(/(dm|{TS}|new-\w+))?"
     target_example = "a channel's ID, such as C0123456789, and not its name"
-    opens_threads = has_buttons = can_edit = True
+    opens_threads = has_buttons = has_forms = can_edit = True
     max_file_bytes = 2**30
     activity_seconds = 90.0  # a status lasts two minutes
 
@@ -113,6 +113,21 @@ class SlackPlatform(Platform):
     def mention(self, principal: Principal) -> str:
         return f"<@{html.escape(principal.id)}>"
 
+    def ping(self, approver: str) -> str:
+        kind, _, number = approver.partition(":")
+        return (f"<@{number}>" if kind == self.name else f"<!subteam^{number}>") if number.isalnum() else ""
+
+    def is_member(self, group_id: str, principal: Principal) -> bool:
+        # Only a token for a whole organisation heeds the team, and it must have one.
+        query = drop_empty(usergroup=group_id, team_id=principal.attributes.get("team"))
+        try:
+            listed = self.method("usergroups.users.list", http_verb="GET", params=query)
+        except Refused as error:
+            if error.cause == "missing_scope":
+                raise Refused("The Slack app needs the scope usergroups:read.") from None
+            raise
+        return any(user.id == principal.id for user in listed["users"].items)
+
     def send(self, part: Part) -> Json:
         channel, thread = place_of(part.target)
         if part.file:
@@ -122,12 +137,7 @@ class SlackPlatform(Platform):
         message: Json = {"channel": channel, "text": part.text, "unfurl_links": False, "unfurl_media": False}
         message |= drop_empty(thread_ts=thread, metadata=metadata(part.id))
         if part.buttons:
-            elements = [
-                {"type": "button", "text": {"type": "plain_text", "text": label}}
-                | drop_empty(action_id=value, value=value, style=_STYLES.get(style))
-                for label, value, style in part.buttons
-            ]
-            message["blocks"] = [section(part.text), {"type": "actions", "elements": elements}]
+            message["blocks"] = _blocks(part)
         reply = self.method("chat.postMessage", json=message)
         return _receipt(part, reply["channel"].text or channel, reply["ts"])
 
@@ -175,7 +185,7 @@ class SlackPlatform(Platform):
         fallback = part.text if len(part.text.encode()) < 4000 else part.text.rpartition("\n")[2]
         message = {"channel": receipt["channel"], "ts": receipt["id"], "text": fallback}
         try:
-            self.method("chat.update", json=message | {"blocks": [section(part.text)]})
+            self.method("chat.update", json=message | {"blocks": _blocks(part)})
         except Refused as error:
             if error.cause != "message_not_found":
                 raise
@@ -299,6 +309,15 @@ def metadata(post_id: str) -> Json:
 
 def section(text: str) -> Json:
     return {"type": "section", "text": {"type": "mrkdwn", "text": text, "verbatim": True}}
+
+
+def _blocks(part: Part) -> list[Json]:
+    elements = [
+        {"type": "button", "text": {"type": "plain_text", "text": label}}
+        | drop_empty(action_id=value, value=value, style=_STYLES.get(style))
+        for label, value, style in part.buttons
+    ]
+    return [section(part.text), *([{"type": "actions", "elements": elements}] if elements else [])]
 
 
 def _receipt(part: Part, channel: str, ts: Payload) -> Json:

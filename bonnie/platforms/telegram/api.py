@@ -9,13 +9,14 @@ from typing import Any
 from bonnie.platforms import markup, web
 from bonnie.platforms.base import Part, Platform
 from bonnie.platforms.downloads import Downloads
-from bonnie.platforms.errors import Moved, Refused, TryLater
+from bonnie.platforms.errors import Moved, PlatformError, Refused, TryLater
 from bonnie.platforms.payload import Payload
 from bonnie.protocols import Fetched
 from bonnie.threads import Stop
 from bonnie.values import Destination, File, Json, Principal, drop_empty
 
 UPDATES = ["message", "callback_query"]
+MAX_ADMIN_PINGS = 20
 
 
 class TelegramApi:
@@ -79,8 +80,27 @@ class TelegramPlatform(Platform):
             f"`{' '.join(name.split())} ({principal.id})`" if name.strip() else f"`{principal.id}`"
         )
 
+    def ping(self, approver: str) -> str:
+        """Telegram cannot mention a chat's admins as one, so each is mentioned."""
+        kind, _, number = approver.partition(":")
+        try:
+            people = [number] if kind == self.name else self._admins(number)[:MAX_ADMIN_PINGS]
+        except PlatformError:
+            return ""  # the question must not wait for its pings
+        return " ".join(f'<a href="tg://user?id={each}">{each}</a>' for each in people if each.isdigit())
+
+    def is_member(self, group_id: str, principal: Principal) -> bool:
+        return principal.id in self._admins(group_id)
+
+    def _admins(self, chat: str) -> list[str]:
+        try:
+            admins = self.client.call("getChatAdministrators", chat_id=int(chat))
+        except Moved as moved:
+            admins = self.client.call("getChatAdministrators", chat_id=int(moved.target))
+        return [each["user"]["id"].id for each in Payload(admins).items if not each["user"]["is_bot"]]
+
     def send(self, part: Part) -> Json:
-        keyboard = [[{"text": button.label, "callback_data": button.value}] for button in part.buttons]
+        keyboard = _keyboard(part)
         message = place_of(part.target) | drop_empty(reply_markup=keyboard and {"inline_keyboard": keyboard})
         if part.is_first and part.answering:
             reply_to = part.answering[-1]
@@ -100,7 +120,9 @@ class TelegramPlatform(Platform):
     def edit(self, part: Part, receipt: Json) -> None:
         message = {"chat_id": receipt["chat"], "message_id": int(receipt["id"])}
         try:
-            self.write("editMessageText", part.text, message | {"reply_markup": {"inline_keyboard": []}})
+            self.write(
+                "editMessageText", part.text, message | {"reply_markup": {"inline_keyboard": _keyboard(part)}}
+            )
         except Moved:
             return  # the post was left behind in the old group
         except Refused as error:
@@ -135,6 +157,10 @@ class TelegramPlatform(Platform):
         if self.files_folder is None:
             raise Refused("the Bot API server runs with --local, and the channel has no files_folder.")
         return file | {"at": path}
+
+
+def _keyboard(part: Part) -> list[list[Json]]:
+    return [[{"text": button.label, "callback_data": button.value}] for button in part.buttons]
 
 
 def place_of(target: str) -> Json:

@@ -16,8 +16,9 @@ from bonnie.redaction import scrub
 from bonnie.runner.state import lifecycle, outage_waits, questions
 from bonnie.runner.state.questions import Decision
 from bonnie.store import inbox, outbox, runs
+from bonnie.store.records import Question, Vote
 from bonnie.store.runs import Job, RunRow, RunState
-from bonnie.store.transaction import Transaction
+from bonnie.store.transaction import ReadTransaction, Transaction
 from bonnie.values import Answer, Input, Limits
 
 CONTROLS = {
@@ -29,9 +30,13 @@ CONTROLS = {
 }
 
 
+class AlreadyVoted(Conflict):
+    """The question needs several people, and has this one's vote."""
+
+
 @dataclass(frozen=True)
 class Admitted:
-    """`outcome` is started, steered, queued, answered, control or duplicate."""
+    """`outcome` is started, steered, queued, answered, voted, control or duplicate."""
 
     outcome: str
     run_id: str = ""
@@ -124,16 +129,24 @@ def refuse_subagent(run: RunRow) -> None:
 
 def _is_answer(tx: Transaction, run: RunRow, given: Input) -> bool:
     """Chat text answers a question only if its writer may, and could have seen it."""
-    if not run.question or not given.text.strip() or questions.refusal(run.question, given.principal):
+    question = run.question
+    if (
+        not question
+        or not given.text.strip()
+        or questions.refusal(question, given.principal, given.membership)
+    ):
         return False
-    return given.question_id == run.question.id and not _has_expired(tx, run)
+    if questions.is_for_team(question) and not questions.is_vote(question, [Answer(given.text)]):
+        return False
+    return given.question_id == question.id and not _has_expired(tx, run)
 
 
-def _has_expired(tx: Transaction, run: RunRow) -> bool:
-    return bool(run.question and run.question.expires_at and run.question.expires_at <= tx.now)
+def _has_expired(db: ReadTransaction, run: RunRow) -> bool:
+    return bool(run.question and run.question.expires_at and run.question.expires_at <= db.now)
 
 
-def _answer(tx: Transaction, run: RunRow | None, given: Input) -> Admitted:
+def answered_question(db: ReadTransaction, run: RunRow | None, given: Input) -> Question:
+    """The open question, if the input is for that one and its sender may answer it. Otherwise it raises."""
     if not given.answers or not any(each.text.strip() or each.approved is not None for each in given.answers):
         raise BadRequest("responses needs an entry with text or approved.")
     if run is None or (question := run.question) is None:
@@ -143,11 +156,35 @@ def _answer(tx: Transaction, run: RunRow | None, given: Input) -> Admitted:
         or given.question_id != question.id
     ):
         raise RunNotWaiting("That question is settled. The run is now waiting on another.")
-    if _has_expired(tx, run):
+    if _has_expired(db, run):
         raise RunNotWaiting("The question has expired.")
-    if reason := questions.refusal(question, given.principal):
+    if reason := questions.refusal(question, given.principal, given.membership):
         raise Forbidden(reason)
-    decision = questions.decide(question, given.answers)
+    return question
+
+
+def _answer(tx: Transaction, run: RunRow | None, given: Input) -> Admitted:
+    question = answered_question(tx, run, given)
+    assert run is not None
+    if questions.changes(question, given.answers) != (given.edit.changes if given.edit else {}):
+        raise Conflict("The question changed while the edit was checked. Read it, and answer again.")
+    if questions.is_for_team(question) and not questions.is_vote(question, given.answers):
+        raise BadRequest(f"That is not a vote. Answer with one of: {', '.join(question.options)}.")
+    groups = list(given.membership.groups) or ()
+    decision = questions.decide(question, given.answers)._replace(groups=groups)
+    if given.edit:  # the votes so far were for other values
+        decision = decision._replace(verdict="edited" if question.count > 1 else "approved", edit=given.edit)
+    elif decision.verdict in ("approved", "again"):
+        name = given.principal.name
+        others = [vote for vote in question.votes if Vote.from_json(vote).principal.name != name]
+        if len(others) + 1 < question.count:
+            if len(others) < len(question.votes):
+                raise AlreadyVoted(questions.ALREADY_VOTED)
+            lifecycle.add_vote(tx, run, Vote(given.principal.to_json(), decision.text, groups))
+            return Admitted(
+                "voted", run.id, notice=f"Your vote is counted: {len(others) + 1} of {question.count}."
+            )
+        decision = decision._replace(earlier_votes=others)
     row = inbox.prepare(tx, run, replace(given, text=decision.text), "answer", "queue")
     lifecycle.resume(tx, run, decision, given.principal, row)
     return Admitted("answered", run.id, row.id)

@@ -1,19 +1,19 @@
 """Admits what people say and press on a chat channel. Each function is part of one transaction."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
-from bonnie.errors import Forbidden, RunNotWaiting
-from bonnie.platforms import wording
+from bonnie.errors import BadRequest, Conflict, Forbidden, RunNotWaiting
+from bonnie.platforms import forms, wording
 from bonnie.platforms.base import Heard, Press
 from bonnie.platforms.quotes import unformatted
 from bonnie.redaction import scrub
-from bonnie.runner.state import typed_answers
-from bonnie.runner.state.admission import CONTROLS, Admitted, admit
+from bonnie.runner.state import questions, typed_answers
+from bonnie.runner.state.admission import CONTROLS, Admitted, AlreadyVoted, admit
 from bonnie.runner.state.questions import APPROVING_WORDS, NOBODY
 from bonnie.store import inbox, outbox, rejections, runs
 from bonnie.store.outbox import Post
 from bonnie.store.transaction import ReadTransaction, Transaction
-from bonnie.values import Answer, Destination, Input, Limits, Principal, drop_empty
+from bonnie.values import Answer, Destination, Input, Limits, Membership, Principal, drop_empty
 
 NO_TEXT = "(no text)"
 STALE = "That question is no longer open."
@@ -31,6 +31,7 @@ class Arrival:
     question_id: str  # of the conversation's open question
     sent: frozenset[str]  # the IDs of the question posts that had been delivered here
     run_ids: frozenset[str]  # the runs whose questions it might answer
+    membership: Membership = field(default_factory=Membership)  # its sender's, in those questions' groups
 
 
 @dataclass(frozen=True)
@@ -55,10 +56,26 @@ class ChatAdmission:
             frozenset([*(post.run_id for post in posts), *([run.id] if run and question_id else [])]),
         )
 
-    def pressed_run(self, db: ReadTransaction, press: Press) -> str:
-        """The ID of the run whose question the button belongs to, if it is known."""
+    def pressed(self, db: ReadTransaction, press: Press, sender: Principal) -> Input | None:
+        """The answer that a press stands for, if its button is known. Sending a form approves."""
         post = outbox.question_post(db, press.value.partition("|")[0])
-        return post.run_id if post else ""
+        # A thread's post is pressed in its channel or chat, which the target's first piece names.
+        if (
+            post is None
+            or post.question is None
+            or post.destination.channel != self.channel
+            or post.destination.target.partition("/")[0] != press.target.partition("/")[0]
+        ):
+            return None
+        answer = wording.pressed(post, press.value)
+        if press.value == wording.edit_value(post):  # `Channel.form` takes the press that only opens it
+            edits = forms.arguments(post.question.get("arguments", {}), press.fields or {})
+            answer = Answer(approved=True, arguments=edits)
+        return _answering(self.press_input(press, sender), post, answer) if answer else None
+
+    def press_input(self, press: Press, sender: Principal) -> Input:
+        key, address = f"{self.channel}:press:{press.id}", f"{self.channel}/{press.target}"
+        return Input(channel=self.channel, key=key, principal=sender, address=address)
 
     def is_expected(self, db: ReadTransaction, heard: Heard, wait_for_receipt: bool) -> bool:
         """Whether a message that does not address the bot is for it all the same."""
@@ -69,7 +86,7 @@ class ChatAdmission:
         self, tx: Transaction, heard: Heard, sender: Principal, arrival: Arrival, wait_for_receipt: bool
     ) -> Admitted:
         """The outcome is one of `admit`'s, or `refused`. If `patient`, may raise `QuestionInFlight`."""
-        given = self._input(tx, heard, sender)
+        given = replace(self._input(tx, heard, sender), membership=arrival.membership)
         if seen := inbox.seen(tx, given.key):
             return Admitted("duplicate", *seen)
         run = runs.at(tx, given.address)
@@ -97,9 +114,18 @@ class ChatAdmission:
             elif is_answer and post and typed_answers.doubt(tx, heard, post):
                 is_answer = False
             given = replace(given, question_id=question.id if is_answer else "")
-            if is_answer and question.approvers == []:
-                outbox.queue(tx, Post(destination=to, kind="notice", text=NOBODY, run_id=run.id))
-        admitted = admit(tx, given, self.limits)
+            if is_answer and questions.is_fault(
+                fault := questions.refusal(question, sender, given.membership)
+            ):
+                if typed_answers.is_verdict(heard) and fault != NOBODY:
+                    return self._not_counted(tx, given, heard, fault)
+                outbox.queue(tx, Post(destination=to, kind="notice", text=fault, run_id=run.id))
+        try:
+            admitted = admit(tx, given, self.limits)
+        except AlreadyVoted as error:
+            return self._not_counted(tx, given, heard, str(error))
+        if admitted.outcome == "voted":
+            _tell(tx, given, heard, admitted.notice)
         if admitted.outcome == "answered" and heard.files:
             # An answer is a tool's result, which carries no files; they follow it as a message.
             files = replace(
@@ -108,25 +134,16 @@ class ChatAdmission:
             admit(tx, files, self.limits)
         return admitted
 
-    def press(self, tx: Transaction, press: Press, sender: Principal) -> Admitted:
-        key = f"{self.channel}:press:{press.id}"
-        if seen := inbox.seen(tx, key):
+    def press(self, tx: Transaction, press: Press, sender: Principal, answering: Input | None) -> Admitted:
+        """`answering` is what `pressed` gave, once it has been vetted."""
+        given = self.press_input(press, sender)
+        if seen := inbox.seen(tx, given.key):
             return Admitted("duplicate", *seen)
-        given = Input(
-            channel=self.channel, key=key, principal=sender, address=f"{self.channel}/{press.target}"
-        )
-        post = outbox.question_post(tx, press.value.partition("|")[0])
-        # A thread's post is pressed in its channel or chat, which the target's first piece names.
-        if (
-            post is None
-            or post.destination.channel != self.channel
-            or post.destination.target.partition("/")[0] != press.target.partition("/")[0]
-            or (answer := wording.pressed(post, press.value)) is None
-        ):
+        if answering is None or (post := outbox.question_post(tx, press.value.partition("|")[0])) is None:
             return self.refuse(tx, given, STALE)
         if typed_answers.is_double_click(tx, post):
             return self.refuse(tx, given, typed_answers.TOO_SOON)
-        return self._answer(tx, given, post, answer)
+        return self._answer(tx, given, answering)
 
     def refuse(self, tx: Transaction, given: Input, reason: str) -> Admitted:
         rejections.note(
@@ -138,11 +155,7 @@ class ChatAdmission:
         """Tell the sender in the conversation, since typed text has no private reply."""
         self.refuse(tx, given, reason)
         inbox.remember(tx, given.key, "", "")
-        if given.reply_to:
-            answering = [heard.receipt] if heard.receipt else []
-            outbox.queue(
-                tx, Post(destination=given.reply_to, kind="notice", text=reason, answering=answering)
-            )
+        _tell(tx, given, heard, reason)
         return Admitted("control")
 
     def _input(self, db: ReadTransaction, heard: Heard, sender: Principal) -> Input:
@@ -234,36 +247,47 @@ class ChatAdmission:
             admitted = Admitted("control")
             inbox.remember(tx, given.key, "", "")
         else:
-            admitted = self._answer(tx, given, *shown[0])
+            admitted = self._answer(tx, given, _answering(given, *shown[0]))
             notice = "Your answer is recorded." if admitted.outcome == "answered" else ""
-            if admitted.notice == NOBODY:
-                notice = NOBODY
-        if notice and given.reply_to:
-            answering = [heard.receipt] if heard.receipt else []
-            outbox.queue(
-                tx, Post(destination=given.reply_to, kind="notice", text=notice, answering=answering)
-            )
+            if admitted.outcome == "voted":
+                notice = admitted.notice
+            elif admitted.notice == questions.ALREADY_VOTED or questions.is_fault(admitted.notice):
+                notice, admitted = admitted.notice, Admitted("control")
+                inbox.remember(tx, given.key, "", "")
+        if notice:
+            _tell(tx, given, heard, notice)
         return admitted
 
-    def _answer(self, tx: Transaction, given: Input, post: Post, answer: Answer) -> Admitted:
-        run = runs.find(tx, post.run_id)
-        if run is None or run.question is None or post.question is None:
+    def _answer(self, tx: Transaction, given: Input, answering: Input) -> Admitted:
+        run = runs.find(tx, answering.run_id)
+        if run is None or run.question is None:
             return self.refuse(tx, given, STALE)
-        answering = Input(
-            channel=self.channel,
-            kind="answer",
-            key=given.key,
-            principal=given.principal,
-            run_id=run.id,
-            question_id=post.question["id"],
-            answers=[replace(answer, turn_id=post.question["turn_id"])],
-        )
         try:
             return admit(tx, answering, self.limits)
         except RunNotWaiting:
             return self.refuse(tx, given, STALE)
-        except Forbidden as error:
+        except (BadRequest, Conflict, Forbidden) as error:
             return self.refuse(tx, given, str(error))
+
+
+def _answering(given: Input, post: Post, answer: Answer) -> Input:
+    assert post.question is not None
+    return Input(
+        channel=given.channel,
+        kind="answer",
+        key=given.key,
+        principal=given.principal,
+        membership=given.membership,
+        run_id=post.run_id,
+        question_id=post.question["id"],
+        answers=[replace(answer, turn_id=post.question["turn_id"])],
+    )
+
+
+def _tell(tx: Transaction, given: Input, heard: Heard, notice: str) -> None:
+    if given.reply_to:
+        answering = [heard.receipt] if heard.receipt else []
+        outbox.queue(tx, Post(destination=given.reply_to, kind="notice", text=notice, answering=answering))
 
 
 def _asked_in_any_thread(

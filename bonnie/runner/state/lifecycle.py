@@ -15,7 +15,7 @@ from bonnie.store.records import (
     TurnAnswered,
     TurnBegan,
     UserMessage,
-    Verdict,
+    Vote,
     of_latest_turn,
 )
 from bonnie.store.runs import Job, RunRow, RunState
@@ -198,9 +198,18 @@ def resume(
     _wake_parent(tx, run, decision, by)
 
 
+def add_vote(tx: Transaction, run: RunRow, vote: Vote) -> None:
+    """Count one of the several people that the open question needs."""
+    for asking in runs.sharing_question(tx, run):
+        assert asking.question is not None
+        asking.record(tx, vote)
+        asking.question = replace(asking.question, votes=[*asking.question.votes, vote.to_json()])
+        replies.queue_votes(tx, asking)
+
+
 def _leave_question(tx: Transaction, run: RunRow, decision: Decision, by: Principal | None) -> None:
-    replies.queue_verdict(tx, run, decision.verdict, by)
-    run.record(tx, Verdict(decision.verdict, decision.text, by.to_json() if by else None))
+    replies.queue_verdict(tx, run, decision.verdict, by, decision.earlier_votes, decision.edit)
+    run.record(tx, decision.as_record(by))
     begin_turn(tx, run, TurnBegan(cause="answer"))
 
 

@@ -8,37 +8,98 @@ from typing import Any, NamedTuple
 
 from pydantic_core import to_jsonable_python
 
-from bonnie.store.records import Question, Verdict
+from bonnie.errors import BadRequest
+from bonnie.store.records import Question, Verdict, Vote
 from bonnie.tools.tool import Approval
-from bonnie.values import Answer, Json, Principal, drop_empty
+from bonnie.values import (
+    Answer,
+    Edit,
+    Json,
+    Membership,
+    Principal,
+    drop_empty,
+    group_channel,
+    shown_arguments,
+)
 
 APPROVAL_OPTIONS = ["approve", "reject"]
 APPROVING_WORDS = ("approve", "approved", "yes", "y")
 UNCERTAIN_OPTIONS = {"it happened": "happened", "run it again": "again", "stop": "stop"}
 NOBODY = "Nobody may answer this, because its list of approvers is empty."
+RULE_FAILED = "The approvers could not be worked out, so nobody may answer this for now. The log says why."
+ALREADY_VOTED = "Your vote is counted already. Someone else must agree too."
+NOT_LOOKED_UP = "Your answer was not counted, because a group could not be looked up."
 
 
 class Decision(NamedTuple):
-    """`verdict` is answered, approved, rejected, happened, again, stop or unclear."""
+    """`verdict` is answered, approved, edited, rejected, happened, again, stop or unclear."""
 
     verdict: str
     text: str
+    groups: Sequence[str] = ()
+    earlier_votes: Sequence[Json] = ()
+    edit: Edit | None = None
+
+    def as_record(self, by: Principal | None) -> Verdict:
+        verdict = Verdict(
+            self.verdict, self.text, by.to_json() if by else None, self.groups, self.earlier_votes
+        )
+        return (
+            replace(verdict, changes=self.edit.changes, arguments=self.edit.arguments)
+            if self.edit
+            else verdict
+        )
 
 
 def approver_rule(approval: Approval | None, requesters: Iterable[str]) -> Json:
-    """The fields of a `Question` that say who may settle it."""
+    """The fields of a `Question` that say who may settle it. A function that gave no list admits nobody."""
     if approval is None:
         return {}
-    named = {} if approval.admits_anyone else {"approvers": list(approval.approvers)}
+    if callable(approval.approvers):
+        named: Json = {"approvers": [], "rule_failed": True}
+    else:
+        named = {} if approval.admits_anyone else {"approvers": list(approval.approvers)}
     return named | drop_empty(
         barred=[] if approval.allow_self else sorted({*requesters, "anonymous"}),
         notify=approval.notify and approval.notify.to_json(),
+        count=approval.count > 1 and approval.count,
     )
 
 
-def with_rule(question: Question, rule: Json) -> Question:
-    """The question under another approver rule. Where it was posted cannot change."""
-    return replace(question, approvers=rule.get("approvers"), barred=rule.get("barred", ()))
+def with_rule(question: Question, approval: Approval | None, requesters: Iterable[str]) -> Question:
+    """The question under this approval, without the votes of those whom it does not admit."""
+    rule = approver_rule(approval, requesters)
+    editable = approval.editable if approval and question.kind == "approval" else ()
+    ruled = replace(
+        question,
+        approvers=rule.get("approvers"),
+        barred=rule.get("barred", ()),
+        rule_failed=rule.get("rule_failed", False),
+        count=rule.get("count", 1),
+        editable=[name for name in question.arguments or () if name in editable] or (),
+    )
+    # A function's passing fault admits nobody new, and takes no vote away.
+    return ruled if ruled.rule_failed else with_votes(ruled, question.votes)
+
+
+def with_votes(question: Question, votes: Sequence[Json]) -> Question:
+    def counts(vote: Vote) -> bool:
+        return not refusal(question, vote.principal, Membership(vote.groups))
+
+    return replace(question, votes=[vote for vote in votes if counts(Vote.from_json(vote))] or ())
+
+
+def groups_of(question: Question, principal: Principal) -> list[str]:
+    """The question's groups that could admit this principal, unless they are named themselves."""
+    approvers = question.approvers or ()
+    if not principal.verified or principal.name in approvers:
+        return []
+    return [name for name in approvers if group_channel(name) == principal.authenticator]
+
+
+def is_for_team(question: Question) -> bool:
+    """A team discusses a request where it is asked, so only a verdict's own words count there."""
+    return question.count > 1 or any(map(group_channel, question.approvers or ()))
 
 
 def as_json(value: Any) -> Any:
@@ -63,32 +124,75 @@ def _key(key: Any) -> str:
 
 
 def ask_approval(tool: str, arguments: Json) -> Question:
-    prompt = f"Approve this call?\n{tool}({_shown(arguments)})"
+    prompt = f"Approve this call?\n{tool}({shown_arguments(arguments)})"
     return Question(kind="approval", prompt=prompt, options=APPROVAL_OPTIONS, tool=tool, arguments=arguments)
 
 
 def ask_uncertain(tool: str, arguments: Json, interruption: str) -> Question:
-    prompt = f"{interruption} Did it take effect?\n{tool}({_shown(arguments)})"
+    prompt = f"{interruption} Did it take effect?\n{tool}({shown_arguments(arguments)})"
     options = list(UNCERTAIN_OPTIONS)
     return Question(kind="uncertain", prompt=prompt, options=options, tool=tool, arguments=arguments)
 
 
-def _shown(arguments: Json) -> str:
-    """JSON in which invisible and direction-changing characters are spelled out."""
-    text = json.dumps(arguments, ensure_ascii=False)
-    return "".join(each if each.isprintable() else json.dumps(each)[1:-1] for each in text)
+def refusal(question: Question, principal: Principal, membership: Membership | None = None) -> str:
+    """Why this principal may not settle the question, or nothing if they may.
 
-
-def refusal(question: Question, principal: Principal) -> str:
-    """Why this principal may not settle the question, or nothing if they may."""
+    Without `membership` the groups are not looked up yet, and any that could admit the principal does.
+    """
     approvers = question.approvers
     if approvers == []:
-        return NOBODY
+        return RULE_FAILED if question.rule_failed else NOBODY
     if approvers and not (principal.verified and principal.name in approvers):
-        return "Only a listed approver may answer this, with a verified identity."
+        groups = groups_of(question, principal)
+        if not any(membership is None or group in membership.groups for group in groups):
+            for group, cause in membership.failures if membership else ():
+                if group in groups:
+                    return f"{NOT_LOOKED_UP} Try again later. ({group}: {cause})"
+            return "Only a listed approver may answer this, with a verified identity."
     if principal.name in question.barred:
         return "Someone other than the requester must answer this, with a verified identity."
+    if question.count > 1 and not principal.verified:
+        return f"This needs {question.count} different people, so each must have a verified identity."
     return ""
+
+
+def is_fault(reason: str) -> bool:
+    """Whether a refusal comes from the rule or a platform, and not from who the person is."""
+    return reason.startswith((NOBODY, RULE_FAILED, NOT_LOOKED_UP))
+
+
+def is_vote(question: Question, answers: Sequence[Answer]) -> bool:
+    """Whether each answer says yes or no in so many words."""
+    words = UNCERTAIN_OPTIONS if question.kind == "uncertain" else (*APPROVING_WORDS, "reject", "no")
+    return all(
+        each.approved is not None or _word(each.text) in words or each.text.lower().startswith("reject:")
+        for each in answers
+    )
+
+
+def changes(question: Question, answers: Sequence[Answer]) -> Json:
+    """The arguments to which the answers give other values. Raises `BadRequest` if they may not."""
+    given = {name: value for answer in answers for name, value in (answer.arguments or {}).items()}
+    shown = question.arguments or {}
+    changed = {
+        name: value for name, value in given.items() if name not in shown or not _is_equal(value, shown[name])
+    }
+    if changed and not question.editable:
+        raise BadRequest(
+            "An answer cannot change the arguments of this call. Reject it, and say what you want."
+        )
+    if fixed := [name for name in changed if name not in question.editable]:
+        raise BadRequest(
+            f"The argument {fixed[0][:80]!r} cannot be changed. These can: {', '.join(question.editable)}."
+        )
+    if changed and not all(map(_approves, answers)):
+        raise BadRequest('arguments goes only with "approved": true.')
+    return changed
+
+
+def _is_equal(one: Any, other: Any) -> bool:
+    """As JSON, in which `true` is not `1`."""
+    return json.dumps(one, sort_keys=True) == json.dumps(other, sort_keys=True)
 
 
 def decide(question: Question, answers: Sequence[Answer]) -> Decision:
@@ -105,12 +209,17 @@ def decide(question: Question, answers: Sequence[Answer]) -> Decision:
     return Decision("rejected", "rejected" if _word(text) == "reject" else f"rejected: {text}")
 
 
-def note(resume: Verdict) -> str:
+def note(said: Verdict | Vote) -> str:
     """What an approver wrote beside their verdict, to follow the call's result."""
-    verdict, _, words = resume.text.partition(": ")
-    if not (resume.verdict == verdict == "approved" and words):
+    verdict, _, words = said.text.partition(": ")
+    if verdict != "approved" or not words or (isinstance(said, Verdict) and said.verdict == "unclear"):
         return ""
-    return f"\n\n[note from the approver, {resume.principal.name}] {words}"
+    return f"\n\n[note from the approver, {said.principal.name}] {words}"
+
+
+def edit_note(verdict: Verdict) -> str:
+    arguments = shown_arguments(verdict.arguments or {})
+    return f"\n\n[the approver {verdict.principal.name} changed the arguments to] {arguments}"
 
 
 def _approves(answer: Answer) -> bool:

@@ -11,7 +11,7 @@ from bonnie.store.outbox import Post, PostKind
 from bonnie.store.records import CallResult, CallStarted, Question, Record, of_latest_turn, read_records
 from bonnie.store.runs import RunRow, RunState
 from bonnie.store.transaction import ReadTransaction, Transaction
-from bonnie.values import Destination, Json, Principal, drop_empty
+from bonnie.values import Destination, Edit, Json, Principal, drop_empty
 
 TASK_CHANNEL = "nats"
 
@@ -129,22 +129,46 @@ def ask(tx: Transaction, run: RunRow, question: Question, preamble: str) -> None
     # A question holds up the run's thread, so it is put there even if the turn was begun from outside.
     if not run.reply_to and (home := _home(tx, run)):
         run.reply_to = [home]
-    send(tx, run, "question", preamble, question.to_json())
     notify = question.notify
+    asked = question.to_json()
+    if notify:
+        asked["requester"] = _since_message(tx, run.id)[0].data.get("principal")
+    send(tx, run, "question", preamble, asked)
     if notify and not any(_same(notify, place) for place in run.reply_to or ()):
         origin = {"elsewhere": True, "asked_in": run.address}
-        _queue(tx, run, destination(notify), "question", "", question.to_json() | origin, [])
+        _queue(tx, run, destination(notify), "question", "", asked | origin, [])
 
 
-def queue_verdict(tx: Transaction, run: RunRow, verdict: str, by: Principal | None = None) -> None:
-    """Have each post of the open question show how it ended."""
+def queue_verdict(
+    tx: Transaction,
+    run: RunRow,
+    verdict: str,
+    by: Principal | None = None,
+    votes: Sequence[Json] = (),
+    edit: Edit | None = None,
+) -> None:
+    """Have each post of the open question show how it ended. `votes` are those that count with `by`'s."""
+    ending = drop_empty(verdict=verdict, by=by and by.to_json(), changed_to=edit and edit.arguments)
+    _amend_question(tx, run, "settled", ending | {"votes": list(votes)})
+
+
+def queue_votes(tx: Transaction, run: RunRow) -> None:
+    """Have each post of the open question show who has agreed so far."""
+    assert run.question is not None
+    _amend_question(tx, run, "vote", {"votes": list(run.question.votes), "count": run.question.count})
+
+
+def _amend_question(tx: Transaction, run: RunRow, kind: PostKind, news: Json) -> None:
     if not run.question or not (run.reply_to or run.question.notify):
         return
     for post in outbox.asking(tx, run.id, run.question.id):
         if post.destination.channel == TASK_CHANNEL:
             continue  # a published result cannot be changed
-        ending = drop_empty(verdict=verdict, by=by and by.to_json(), post_id=post.id)
-        _queue(tx, run, post.destination, "settled", "", (post.question or {}) | ending, [])
+        amended = (post.question or {}) | news | {"post_id": post.id}
+        _queue(tx, run, post.destination, kind, "", amended, [])
+        if news.get("verdict") == "approved" and "changed_to" in news:
+            # The question's post shows the old values, and has no room for the new ones.
+            _queue(tx, run, post.destination, "edited", "", amended, [])
 
 
 def queue_notice(tx: Transaction, row: InputRow, text: str) -> None:

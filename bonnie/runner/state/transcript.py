@@ -1,5 +1,6 @@
 """A run's records, folded into its history and its open tool calls."""
 
+import json
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -20,6 +21,7 @@ from bonnie.store.records import (
     TurnBegan,
     UserMessage,
     Verdict,
+    Vote,
     last_seq,
     read_records,
 )
@@ -47,6 +49,14 @@ class OpenCall:
     def approved_args(self) -> Json | None:
         """The arguments that a person was shown, if any were."""
         return self.question.arguments if self.question and not self.question.child else None
+
+    def apply_edit(self, verdict: Verdict) -> None:
+        """From here on the call is the approver's. The history keeps the model's, and a note tells it so."""
+        if verdict.changes and self.question and not self.question.child:
+            written = json.loads(self.call.arguments.strip() or "{}")
+            self.call = replace(self.call, arguments=json.dumps(written | verdict.changes))
+            self.question = replace(self.question, arguments=verdict.arguments)
+            self.notes += questions.edit_note(verdict)
 
 
 @dataclass
@@ -142,8 +152,11 @@ class Transcript:
                 self._asking.verdict = body
                 if self._asking.question and self._asking.question.tool:
                     self._asking.notes += questions.note(body)
+                self._asking.apply_edit(body)
                 if body.verdict == "answered":  # free text, which can carry a request as a steer can
                     self.origin.speakers.add(body.principal.name)
+            case Vote() if self._asking:
+                self._asking.notes += questions.note(body)
             case CallResult():
                 self._add_result(seq, body, files)
             case HistoryCleared():

@@ -91,7 +91,13 @@ def _check(turn: Turn, call: ToolCall) -> CheckedCall:
             needs_approval = bool(call_user_code(tool.approval.when, dict(arguments)))
         except Exception:
             needs_approval = True  # a rule that fails must not let a call through unasked
-    return CheckedCall(tool, arguments, display_args, needs_approval)
+    checked = CheckedCall(tool, arguments, display_args, needs_approval)
+    if tool.approval and callable(tool.approval.approvers):
+        requester = turn.transcript.origin.principal
+        return replace(
+            checked, approval=turn.services.config.approval_for_call(tool.approval, arguments, requester)
+        )
+    return checked
 
 
 def _with_approved_values(written: Any, now: Any, approved: Any) -> Any:

@@ -5,6 +5,7 @@ Like `decide`, it changes nothing.
 """
 
 import json
+from collections.abc import Sequence
 from dataclasses import replace
 
 from bonnie.runner.state import children, questions
@@ -16,7 +17,7 @@ from bonnie.runner.turn.steps import AwaitAbandonedThread, AwaitChildren, CloseC
 from bonnie.runner.turn.tool_step import RunTools, SaveResult, StartedCall
 from bonnie.store.records import CallStarted, Question, Verdict
 from bonnie.tools.results import capped
-from bonnie.tools.tool import ToolOutput
+from bonnie.tools.tool import Approval, ToolOutput
 from bonnie.values import Json, Principal
 
 MAX_TIMEOUTS = 3  # after which a `retry` tool is reported to the model, and not run yet again
@@ -66,12 +67,12 @@ def decide_call(state: TurnState, call: OpenCall, checked: CheckedCall) -> Step:
 def _apply_verdict(state: TurnState, call: OpenCall, checked: CheckedCall, verdict: Verdict) -> Step:
     is_about_tool = bool(call.question and call.question.tool)  # and not the model's own question
     match verdict.verdict:
-        case "again" | "approved" if is_about_tool:
-            # A deployment may have changed the arguments or the approvers while the question was open.
-            asked_now = _approval_question(state, call, checked)
-            is_stale = checked.differs_from_approved or questions.refusal(asked_now, verdict.principal)
-            if is_stale and not checked.refusal:
-                return (_ask_uncertain if call.started else _ask_approval)(state, call, checked)
+        case "again" | "approved" | "edited" if is_about_tool:
+            # An edit or a deployment may have changed the arguments or the approvers since it was asked.
+            votes = () if checked.differs_from_approved else verdict.votes
+            asked_now = _approval_question(state, call, checked, votes)
+            if (asked_now.rule_failed or len(asked_now.votes) < asked_now.count) and not checked.refusal:
+                return (_ask_uncertain if call.started else _ask_approval)(state, call, checked, votes)
             is_guarded = checked.tool and checked.tool.approval
             return _start(state, call, checked, approved_by=verdict.principal if is_guarded else None)
         case "answered" | "approved":
@@ -135,22 +136,28 @@ def _follow_child(state: TurnState, call: OpenCall, child_id: str) -> Step:
     return replace(_result(state, call, text, is_error=bool(failure)), child_id=child.id)
 
 
-def _approval_question(state: TurnState, call: OpenCall, checked: CheckedCall) -> Question:
-    question = questions.ask_approval(call.call.name, checked.display_args)
-    return replace(question, **_approver_rule(state, checked))
+def _approval_question(
+    state: TurnState, call: OpenCall, checked: CheckedCall, votes: Sequence[Json]
+) -> Question:
+    question = replace(questions.ask_approval(call.call.name, checked.display_args), votes=votes)
+    question = questions.with_rule(question, _approval(checked), state.origin.speakers)
+    return replace(question, notify=_approver_rule(state, checked).get("notify"))
 
 
-def _ask_approval(state: TurnState, call: OpenCall, checked: CheckedCall) -> Park:
+def _ask_approval(state: TurnState, call: OpenCall, checked: CheckedCall, votes: Sequence[Json] = ()) -> Park:
     seconds = checked.tool.approval.seconds if checked.tool and checked.tool.approval else None
-    question = _approval_question(state, call, checked)
+    question = _approval_question(state, call, checked, votes)
     return _park(state, call, replace(question, expires_at=state.now + seconds if seconds else None))
 
 
-def _ask_uncertain(state: TurnState, call: OpenCall, checked: CheckedCall) -> Park:
+def _ask_uncertain(
+    state: TurnState, call: OpenCall, checked: CheckedCall, votes: Sequence[Json] = ()
+) -> Park:
     arguments = json.loads(call.call.arguments or "{}") if checked.refusal else checked.display_args
     question = questions.ask_uncertain(call.call.name, questions.as_json(arguments), _interruption(call))
     rule_at_start = call.started.guard if call.started else None
-    return _park(state, call, replace(question, **(rule_at_start or {}) | _approver_rule(state, checked)))
+    question = replace(question, **(rule_at_start or {}) | _approver_rule(state, checked))
+    return _park(state, call, questions.with_votes(question, votes))
 
 
 def _interruption(call: OpenCall) -> str:
@@ -160,7 +167,13 @@ def _interruption(call: OpenCall) -> str:
 
 
 def _approver_rule(state: TurnState, checked: CheckedCall) -> Json:
-    return questions.approver_rule(checked.tool.approval if checked.tool else None, state.origin.speakers)
+    return questions.approver_rule(_approval(checked), state.origin.speakers)
+
+
+def _approval(checked: CheckedCall) -> Approval | None:
+    approval = checked.approval or (checked.tool.approval if checked.tool else None)
+    # A function cannot be asked about arguments that do not fit. Such a call never runs.
+    return None if approval and callable(approval.approvers) and checked.refusal else approval
 
 
 def _park(state: TurnState, call: OpenCall, question: Question) -> Park:

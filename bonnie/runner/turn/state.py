@@ -10,7 +10,7 @@ from bonnie.store.inbox import InputRow
 from bonnie.store.outages import Outage
 from bonnie.store.records import UserMessage
 from bonnie.store.runs import Job, RunRow
-from bonnie.tools.tool import Tool
+from bonnie.tools.tool import Approval, Tool
 from bonnie.values import Json, Limits, Message
 
 
@@ -24,6 +24,7 @@ class CheckedCall:
     needs_approval: bool = False
     refusal: str = ""  # why it must not run, in words for the model
     differs_from_approved: bool = False
+    approval: Approval | None = None  # the tool's, if a function has named the approvers for this call
 
 
 @dataclass(kw_only=True)

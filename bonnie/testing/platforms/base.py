@@ -13,7 +13,7 @@ import requests
 from bonnie.testing.platforms.server import Call, Reply, Server
 from bonnie.values import File, Json
 
-__all__ = ["Call", "Delivery", "FakePlatform", "Posted", "Reply"]
+__all__ = ["Call", "Delivery", "FakePlatform", "Form", "Posted", "Reply"]
 
 T = TypeVar("T")
 
@@ -53,6 +53,16 @@ class Delivery:
 
 
 @dataclass
+class Form:
+    """An open modal."""
+
+    fields: dict[str, str]
+    request: Json = field(repr=False)
+    post: Posted | None = None  # whose button opened it
+    errors: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
 class _Planned:
     fault: Fault
     times: float
@@ -78,6 +88,9 @@ class FakePlatform:
         self.private: list[tuple[str, str]] = []  # who was told what, unseen by others
         self.activity: list[str] = []  # the target or message of each sign of life
         self.pings: list[str] = []  # whom the bot's posts have notified
+        self.groups: dict[str, list[str]] = {}  # the members of each user group, role, team or chat's admins
+        self.groups_fail = False  # makes each look-up of a group fail
+        self.forms: dict[str, Form] = {}  # by person: the modal that they have open
         self.drafts: dict[str, str] = {}  # by target: a preview that is not a message
         self.downloads: dict[str, Reply] = {}  # by path
         self.lock = threading.Condition()
@@ -133,6 +146,14 @@ class FakePlatform:
         raise NotImplementedError
 
     def click(self, post: Posted, value: str, by: str) -> Delivery:
+        raise NotImplementedError
+
+    def submit(self, fields: dict[str, str], *, by: str = "") -> Delivery:
+        """Send the person's open form, with these of its fields changed."""
+        raise NotImplementedError
+
+    def group(self, *members: str) -> str:
+        """Make a group of these people, and return its name as an approver list spells it."""
         raise NotImplementedError
 
     def say(self, text: str, **options: Any) -> Delivery:

@@ -11,7 +11,7 @@ from typing import Any
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from bonnie.testing.platforms.base import Call, Delivery, FakePlatform, Posted, Reply, units
+from bonnie.testing.platforms.base import Call, Delivery, FakePlatform, Form, Posted, Reply, units
 from bonnie.values import File, Json, drop_empty
 
 _EPOCH = 1_420_070_400_000
@@ -85,11 +85,29 @@ class FakeDiscord(FakePlatform):
         fields = {"type": 3, "data": {"custom_id": value}, "message": {"id": post.id, "content": post.text}}
         return self._interaction(fields, post.target, by, post)
 
+    def submit(self, fields: dict[str, str], *, by: str = "") -> Delivery:
+        form = self.forms.pop(by := by or self.users[0])
+        assert form.post is not None and fields.keys() <= form.fields.keys()
+        labels = [
+            {"type": 18, "component": {"type": 4, "custom_id": name, "value": text}}
+            for name, text in (form.fields | fields).items()
+        ]
+        data = {"custom_id": form.request["custom_id"], "components": labels}
+        sent = {"type": 5, "data": data, "message": {"id": form.post.id, "content": form.post.text}}
+        return self.deliver(self._interaction(sent, form.post.target, by, form.post))
+
+    def group(self, *members: str) -> str:
+        self.groups[role := self.conversation()] = list(members)
+        return f"discord-role:{role}"
+
+    def _roles(self, user: str) -> list[str]:
+        return [role for role, members in self.groups.items() if user in members]
+
     def _interaction(self, fields: Json, channel: str, by: str, pressed: Posted | None = None) -> Delivery:
         number = self.conversation()
         token = f"interaction-token-{number[::-1]}"
         self.interactions[token] = Interaction(channel, by, token, pressed)
-        member = {"user": {"id": by, "username": f"user{by[-1]}"}, "roles": []}
+        member = {"user": {"id": by, "username": f"user{by[-1]}"}, "roles": self._roles(by)}
         place = {"application_id": self.app_id, "guild_id": self.guild_id, "channel_id": channel}
         delivery = self.webhook(fields | place | {"id": number, "token": token, "member": member})
         delivery.target, delivery.id = channel, token
@@ -108,6 +126,10 @@ class FakeDiscord(FakePlatform):
         response = json.loads(delivery.response.text)
         data = response.get("data", {})
         with self.lock:
+            if response["type"] == 9:
+                assert json.loads(delivery.body)["type"] != 5, "A modal cannot answer a modal."
+                self.forms[interaction.user] = Form(_modal_fields(data), data, interaction.message)
+                return delivery
             assert not data or not _problem(data), _problem(data)
             if response["type"] == 5:
                 interaction.is_deferred = True
@@ -154,6 +176,16 @@ class FakeDiscord(FakePlatform):
                 return Reply({"id": channel})
             case ["PATCH", "channels", channel, *_] if channel in self.archived:
                 return _error(400, 50083, "Thread is archived")
+            case ["GET", "guilds", guild, "members", user]:
+                if self.groups_fail or guild != self.guild_id:
+                    return (
+                        self.failure("error", 0) if self.groups_fail else _error(404, 10004, "Unknown Guild")
+                    )
+                return (
+                    Reply({"roles": self._roles(user)})
+                    if user in self.users
+                    else _error(404, 10007, "Unknown Member")
+                )
             case ["GET", "users", "@me", "guilds"]:
                 return Reply([{"id": self.guild_id}])
             case ["POST", "channels", channel, "messages"]:
@@ -211,9 +243,25 @@ class FakeDiscord(FakePlatform):
         post.text, post.request, post.files = data["content"], data, data.get("files", [])
         if "components" in data:
             post.buttons = {each["label"]: each["custom_id"] for each in _buttons(data)}
-        if data.get("allowed_mentions") != {"parse": []}:
-            self.pings += re.findall(r"@everyone|@here|<@[&!]?\d+>", post.text)
+        allowed = data.get("allowed_mentions", {"parse": ["everyone", "users", "roles"]})
+        named = [
+            *(f"<@{n}>" for n in allowed.get("users", ())),
+            *(f"<@&{n}>" for n in allowed.get("roles", ())),
+        ]
+        mentions = re.findall(r"@everyone|@here|<@[&!]?\d+>", post.text)
+        self.pings += [each for each in mentions if allowed.get("parse") or each in named]
         return Reply({"id": post.id, stamp: datetime.fromtimestamp(self._tick() / 1000, UTC).isoformat()})
+
+
+def _modal_fields(modal: Json) -> dict[str, str]:
+    labels = modal["components"]
+    assert len(modal["custom_id"]) <= 100 and 0 < len(modal["title"]) <= 45 and 1 <= len(labels) <= 5
+    assert all(
+        each["type"] == 18 and len(each["label"]) <= 45 and each["component"]["type"] == 4 for each in labels
+    )
+    fields = {each["component"]["custom_id"]: each["component"].get("value", "") for each in labels}
+    assert all(len(name) <= 100 and units(text) <= 4000 for name, text in fields.items())
+    return fields
 
 
 def _buttons(data: Json) -> list[Json]:

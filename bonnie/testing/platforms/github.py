@@ -46,6 +46,7 @@ class FakeGitHub(FakePlatform):
         self.limits_with_422 = False
         self.access: dict[str, str] = {}  # by login; anyone else may read
         self.granted = {"issues": "write", "pull_requests": "write"}  # by the installation's owner
+        self.invited: set[str] = set()  # members of a team who have not accepted yet
         self._uses: Counter[str] = Counter()
         self.files: list[Json] | None = []  # of any pull request; None makes the call fail
         self.comments: defaultdict[str, list[Json]] = defaultdict(list)  # by the path that lists them
@@ -108,6 +109,17 @@ class FakeGitHub(FakePlatform):
         delivery.id = str(comment["id"])
         return delivery
 
+    def group(self, *members: str) -> str:
+        self.groups[team := f"octo/team-{self.number()}"] = list(members)
+        return f"github-team:{team}"
+
+    def _team(self, team: str, login: str) -> Reply:
+        if self.groups_fail:
+            return _error(502, "Server Error")
+        if team not in self.groups or (login and login not in self.groups[team]):
+            return _error(404, "Not Found")
+        return Reply({"state": "pending" if login in self.invited else "active"} if login else {"slug": team})
+
     def event(self, action: str, repo: str = "", by: str = "") -> Json:
         """What all events share."""
         sender = {"login": by or self.users[0], "type": "Bot" if by.endswith("[bot]") else "User"}
@@ -164,6 +176,8 @@ class FakeGitHub(FakePlatform):
         self._uses[token] += 1
         if self.tokens.get(token, 0) < time.time() or self._uses[token] <= self.token_lag:
             return _error(401, "Bad credentials")
+        if path[0] == "orgs" and path[2] == "teams":
+            return self._team(f"{path[1]}/{path[3]}", path[5] if path[4:5] == ["memberships"] else "")
         repo = "/".join(path[1:3])
         match [call.method, *path[3:]]:
             case ["POST", "issues", number, "comments"]:
@@ -220,7 +234,7 @@ class FakeGitHub(FakePlatform):
             case ["app", "hook", "deliveries", number, "attempts"]:
                 threading.Thread(target=self._redeliver, args=(self._sent[int(number)],), daemon=True).start()
                 return Reply({}, 202)
-            case ["repos", _, _, "installation"]:
+            case ["repos", _, _, "installation"] | ["orgs", "octo", "installation"]:
                 return Reply({"id": self.installation_id})
         return _error(404, "Not Found")
 

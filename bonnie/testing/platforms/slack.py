@@ -16,7 +16,7 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import urlencode
 
-from bonnie.testing.platforms.base import Call, Delivery, FakePlatform, Posted, Reply, units
+from bonnie.testing.platforms.base import Call, Delivery, FakePlatform, Form, Posted, Reply, units
 from bonnie.values import File, Json, drop_empty
 
 
@@ -41,6 +41,7 @@ class FakeSlack(FakePlatform):
         self._uploads: dict[str, tuple[Json, bytes | None]] = {}  # what was announced, and what came
         self._shared: dict[str, Json] = {}
         self.acknowledged: dict[str, Json] = {}  # by envelope, in Socket Mode
+        self._triggers: dict[str, tuple[str, float]] = {}  # whose press each came with, and when
         self._clock = 0
         self._envelopes: queue.Queue[Json] = queue.Queue()
         self._socket_server: Any = None
@@ -130,8 +131,10 @@ class FakeSlack(FakePlatform):
 
     def click(self, post: Posted, value: str, by: str) -> Delivery:
         channel = post.request["channel"]
+        self._triggers[trigger := self.ts()] = by, time.monotonic()
         action = {
             "type": "block_actions",
+            "trigger_id": trigger,
             "user": {"id": by, "team_id": self.team},
             "channel": {"id": channel},
             "container": {"type": "message", "message_ts": post.id, "channel_id": channel},
@@ -140,6 +143,43 @@ class FakeSlack(FakePlatform):
             "actions": [{"type": "button", "action_id": value, "value": value, "action_ts": self.ts()}],
         }
         return self.webhook({"payload": json.dumps(action)}, path="/interactive")
+
+    def submit(self, fields: dict[str, str], *, by: str = "") -> Delivery:
+        form = self.forms[by := by or self.users[0]]
+        assert fields.keys() <= form.fields.keys()
+        form.fields |= fields
+        values = {
+            name: {"value": {"type": "plain_text_input", "value": text or None}}
+            for name, text in form.fields.items()
+        }
+        view = form.request | {"state": {"values": values}}
+        action = {"type": "view_submission", "user": {"id": by, "team_id": self.team}, "view": view}
+        delivery = self.deliver(self.webhook({"payload": json.dumps(action)}, path="/interactive"))
+        if response := json.loads(delivery.response.text or "null"):
+            assert response["response_action"] == "errors" and response["errors"].keys() <= form.fields.keys()
+            form.errors = response["errors"]
+        else:
+            del self.forms[by]
+        return delivery
+
+    def group(self, *members: str) -> str:
+        self.groups[group_id := f"S{self.number():07}"] = list(members)
+        return f"slack-group:{group_id}"
+
+    def _open_view(self, trigger: str, view: Json) -> Reply:
+        by, pressed_at = self._triggers.pop(trigger, ("", 0))
+        if not by or time.monotonic() > pressed_at + 3:
+            return _error("expired_trigger_id")
+        inputs = [block for block in view["blocks"] if block["type"] == "input"]
+        fields = {block["block_id"]: block["element"].get("initial_value", "") for block in inputs}
+        if (
+            any(len(view[key]["text"]) > 24 for key in ("title", "submit"))
+            or len(view["blocks"]) > 100
+            or any(units(text) > 3000 for text in (view["private_metadata"], *fields.values()))
+        ):
+            return _error("invalid_arguments")
+        self.forms[by] = Form(fields, view | {"id": f"V{self.number()}"})
+        return Reply({"ok": True})
 
     def command(self, text: str, channel: str, *, by: str = "") -> Delivery:
         """The cancel command, not yet delivered."""
@@ -196,6 +236,13 @@ class FakeSlack(FakePlatform):
                 return self._complete_upload(data)
             case "conversations.replies" | "conversations.history":
                 return self._page(data)
+            case "views.open":
+                return self._open_view(data["trigger_id"], data["view"])
+            case "usergroups.users.list":
+                if self.groups_fail:
+                    return self.failure("limit", 1)
+                members = self.groups.get(data["usergroup"])
+                return _error("no_such_subteam") if members is None else Reply({"ok": True, "users": members})
             case "apps.connections.open":
                 return Reply({"ok": True, "url": self._socket_url()})
             case "chat.postEphemeral":
@@ -228,7 +275,7 @@ class FakeSlack(FakePlatform):
         def land() -> Reply:
             post = self.land(Posted(self.ts(), target, data["text"][:40_000], _buttons(data), data))
             complete(post)
-            self.pings += _pings(json.dumps([data["text"], data.get("blocks")]))
+            self.pings += dict.fromkeys(_pings(json.dumps([data["text"], data.get("blocks")])))
             shown = drop_empty(ts=post.id, text=post.text, thread_ts=thread, metadata=data.get("metadata"))
             shown |= drop_empty(files=[{"name": file.filename} for file in post.files])
             self.history[channel].append(shown | {"user": self.bot, "bot_id": "B0000001"})

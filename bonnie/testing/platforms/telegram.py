@@ -116,6 +116,10 @@ class FakeTelegram(FakePlatform):
         query = {"id": query_id, "from": _person(by), "message": message, "data": value}
         return self.webhook({"update_id": self.number(), "callback_query": query})
 
+    def group(self, *members: str) -> str:
+        self.groups[chat := self.conversation()] = list(members)
+        return f"telegram-admins:{chat}"
+
     def deliver(self, delivery: Delivery) -> Delivery:
         """With no bot connected, the update waits to be polled."""
         if self._bot is not None:
@@ -165,6 +169,14 @@ class FakeTelegram(FakePlatform):
                 self.delete(post)
             case "getUpdates":
                 return self._poll(data)
+            case "getChatAdministrators":
+                if self.groups_fail:
+                    return self.failure("error", 0)
+                if (admins := self.groups.get(str(data["chat_id"]))) is None:
+                    return _error(400, "Bad Request: chat not found")
+                return _ok(
+                    [{"status": "administrator", "user": user} for user in (self._me, *map(_person, admins))]
+                )
             case "getMe":
                 return _ok(self._me)
             case "getFile":

@@ -204,7 +204,10 @@ class RunViews:
     def respond(self, caller: Caller, run_id: str) -> Response:
         open_on_arrival = self._api.open_question(run_id)  # the body may be slow to come
         body = read_body(wire.RespondBody)
-        answers = [Answer(each.text, each.approved, each.turn_id or body.turn_id) for each in body.responses]
+        answers = [
+            Answer(each.text, each.approved, each.turn_id or body.turn_id, each.arguments)
+            for each in body.responses
+        ]
         question_id = body.question_id or open_on_arrival
         return self._turn(
             caller, partial(self._api.respond, run_id=run_id, answers=answers, question_id=question_id)
