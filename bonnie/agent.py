@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -96,7 +96,8 @@ class Bonnie:
         self._has_failed_to_start = False
         token = settings.secret(None, "BONNIE_API_TOKEN")
         access = self._access = Access(authenticator or (bearer_token(token) if token else None))
-        book = self._journal = Journal(settings.journal_folder(journal))
+        book = self._journal = Journal(settings.journal_place(journal))
+        self._workspaces: Path | None = None  # their folder, if the journal has none
         built_in = [*(human_tools() if human_input else ()), *(follow_up_tools() if follow_ups else ())]
         if sandbox is not None:
             built_in.append(sandbox)
@@ -116,6 +117,8 @@ class Bonnie:
         runtime = Runtime(book, setup)
         runtime.services["approvers"] = Refresher(runtime)
         runtime.leader_jobs += follow_up_rules.leader_jobs(runtime.journal, setup.limits.inbox)
+        if self._workspaces:
+            runtime.leader_jobs.append((3600, partial(book.note_workspace_folder, self._workspaces)))
         self._node = Node(runtime)
         self._mount_context = MountContext(
             name, runtime, RunApi(runtime, authorize, trigger_authorizer), access
@@ -231,7 +234,9 @@ class Bonnie:
         """Find the mistakes in an agent and its subagents now, and not in some later turn."""
         entries = [*(() if callable(profile.tools) else profile.tools), *profile.built_in]
         for sandbox in (entry for entry in entries if hasattr(entry, "attach")):
-            sandbox.attach(self._journal.folder, self._subfolder("context"), self._subfolder("skills"))
+            sandbox.attach(
+                self._workspace_folder(sandbox), self._subfolder("context"), self._subfolder("skills")
+            )
             self._access.has_local_commands |= getattr(sandbox, "reaches_loopback", False)
         for name, tool in collect_tools(entries, connect=False).items():
             if tool.approval and not (tool.approval.admits_anyone or tool.approval.approvers):
@@ -241,12 +246,19 @@ class Bonnie:
                 self._checked(self._subagent_profile(entry, profile), (*seen, entry))
         return profile
 
+    def _workspace_folder(self, sandbox: Any) -> Path:
+        if self._journal.folder:
+            return self._journal.folder
+        folder: Path = getattr(sandbox, "folder_for_replicas", Path(".bonnie").absolute)()
+        self._workspaces = self._workspaces or folder
+        return folder
+
     def _mount(
         self, channels: Sequence[Any], schedules: Sequence[Any], trigger_authorizer: Any, console: bool
     ) -> Blueprint:
         mount_context = self._mount_context
         # Named for its journal, so that two agents fit in one application.
-        suffix = hashlib.sha256(os.fsencode(mount_context.runtime.journal.folder)).hexdigest()[:8]
+        suffix = hashlib.sha256(os.fsencode(self._journal.name)).hexdigest()[:8]
         blueprint = _AgentBlueprint(f"bonnie_{suffix}", __name__)
         mount_context.routes += [
             *RunViews(mount_context).routes(),

@@ -15,12 +15,24 @@ class Clock:
         self.offset += seconds
 
 
+MAX_SKEW_SECONDS = 0.25
+
 _clock = Clock()
+_skew = 0.0  # how far a PostgreSQL journal's clock is ahead of this machine's
 
 
 def now() -> float:
     """Seconds since the epoch."""
-    return time.time() + _clock.offset
+    return time.time() + _skew + _clock.offset
+
+
+def follow(database_time: float, asked_at: float) -> None:
+    """Go by the database's clock, so that all replicas agree. `asked_at` is from `time.monotonic()`."""
+    global _skew
+    delay = time.monotonic() - asked_at
+    skew = database_time + delay / 2 - time.time()
+    if abs(skew - _skew) > MAX_SKEW_SECONDS + delay:
+        _skew = skew
 
 
 def offset() -> float:

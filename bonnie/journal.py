@@ -3,19 +3,39 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from bonnie.errors import ConfigError
 from bonnie.store.backend import VERSION as VERSION
 from bonnie.store.backend import Member as Member
 from bonnie.store.sqlite import SqliteBackend
 from bonnie.store.transaction import ReadTransaction, Transaction
 
+if TYPE_CHECKING:
+    from bonnie.store.postgres.backend import PostgresBackend
+
+_WORKSPACES = "workspaces"  # the name of a fact
+
+
+def pick_backend(place: Path | str, create: bool) -> "SqliteBackend | PostgresBackend":
+    if isinstance(place, Path):
+        return SqliteBackend(place, create=create)
+    try:
+        from bonnie.store.postgres.backend import PostgresBackend
+    except ImportError:
+        raise ConfigError("A journal on PostgreSQL needs an extra: pip install 'bonnie[postgres]'") from None
+    return PostgresBackend(place, create=create)
+
 
 class Journal:
-    """Nothing is opened before the first use. While it cannot be used, `JournalUnavailable` is raised."""
+    """A folder, for SQLite, or the URL of a PostgreSQL database.
 
-    def __init__(self, folder: Path, *, create: bool = True) -> None:
-        self.backend = SqliteBackend(folder, create=create)
-        self.folder = folder
+    Nothing is opened before the first use. While it cannot be used, `JournalUnavailable` is raised.
+    """
+
+    def __init__(self, place: Path | str, *, create: bool = True) -> None:
+        self.backend = pick_backend(place, create)
+        self.folder = place if isinstance(place, Path) else None
         self.name = self.backend.name  # says where it is, and holds no secret
         self.is_shared = self.backend.is_shared  # whether every member claims runs, and not only the leader
         self.on_commit: Callable[[str, str], None] = lambda topic, value: None
@@ -43,12 +63,34 @@ class Journal:
         return self.backend.read()
 
     @contextmanager
-    def transaction(self, *, urgent: bool = False, run_id: str = "") -> Iterator[Transaction]:
-        """Leaves the block only when its changes are on disk.
+    def transaction(
+        self, *, urgent: bool = False, concurrent: bool = False, run_id: str = "", as_leader: bool = False
+    ) -> Iterator[Transaction]:
+        """Leaves the block only when its changes are on disk. By default it runs alone in the journal.
 
-        An `urgent` one, such as a webhook's acknowledgement waits for, passes this process's other writers.
+        urgent: it passes this process's other SQLite writers, as a webhook's acknowledgement must.
+        concurrent: on PostgreSQL it runs beside others. It must then decide only from what the store
+            locks as it reads: input keys, addresses, and runs with all that belongs to their trees.
+        run_id: the same, with that run's tree locked from the start.
+        as_leader: it is refused if this process has lost the lead.
         """
-        with self.backend.transaction(urgent=urgent, run_id=run_id) as tx:
+        concurrent = concurrent or bool(run_id)
+        with self.backend.transaction(urgent=urgent, concurrent=concurrent, as_leader=as_leader) as tx:
+            if run_id:
+                tx.lock_tree(run_id)
             yield tx
         for topic, value in tx.notifications:
             self.on_commit(topic, value)
+
+    def workspace_folder(self) -> Path | None:
+        """The folder that holds `workspaces/`, for commands that run without the agent's code."""
+        if self.folder:
+            return self.folder
+        with self.read() as db:
+            noted = db.get_meta(_WORKSPACES)
+        return Path(noted) if noted else None
+
+    def note_workspace_folder(self, folder: Path) -> None:
+        if self.workspace_folder() != folder:
+            with self.transaction() as tx:
+                tx.set_meta(_WORKSPACES, str(folder))

@@ -12,7 +12,7 @@ from bonnie.journal import Member
 from bonnie.operations import disk
 from bonnie.protocols import Service
 from bonnie.redaction import safe_traceback
-from bonnie.runner.events.socket_relay import Relay, notify_once
+from bonnie.runner.events.relays import Relay, connect, notify_once
 from bonnie.runner.executor import Executor
 from bonnie.runner.health import OBSERVE_SECONDS
 from bonnie.runner.runtime import Runtime
@@ -47,7 +47,7 @@ class Node:
         self._runtime.executor = None
         self._runtime.stopping.clear()
         self._runtime.bus.reset()
-        self._runtime.bus.relay = partial(notify_once, self._journal.folder)
+        self._runtime.bus.relay = partial(notify_once, self._journal)
 
     def start(self) -> None:
         self._journal.open()
@@ -143,8 +143,9 @@ class Node:
             if self.is_leader:
                 leader_jobs.run_pending()
             if self.is_leader and self.is_started and unstarted is None:
-                log.info("This process leads the journal in %s", self._journal.folder)
-                disk.warn(self._journal.folder)
+                log.info("This process leads the journal in %s", self._journal.name)
+                if self._journal.folder:
+                    disk.warn(self._journal.folder)
                 unstarted = list(self._runtime.services.values())
                 for seconds, job in self._runtime.leader_jobs:
                     leader_jobs.every(seconds, partial(_logged, job))
@@ -235,14 +236,16 @@ class Node:
 
     def _connect_relay(self, listening: bool | None) -> None:
         """As the leader (True), as a follower (False), or not at all."""
-        folder, bus = self._journal.folder, self._runtime.bus
-        bus.relay = None if listening else partial(notify_once, folder)
+        journal, bus = self._journal, self._runtime.bus
+        if journal.is_shared and self._relay is not None and listening is not None:
+            return  # the same connection serves either role
+        bus.relay = None if listening else partial(notify_once, journal)
         if self._relay is not None:
             self._relay.close()
         self._relay = None
         if listening is not None:
             with suppress(OSError, NoThread):  # without it, the polls do its work
-                self._relay = Relay(folder, bus, listening=listening)
+                self._relay = connect(journal, bus, as_leader=listening)
                 bus.relay = self._relay.send
 
 

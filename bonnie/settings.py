@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 from pathlib import Path
 
 from dotenv import load_dotenv
@@ -48,5 +49,12 @@ def secret(given: str | None, variable: str) -> str:
     return register_secret(setting(given, variable))
 
 
-def journal_folder(given: str | os.PathLike[str] | None = None) -> Path:
-    return Path(given or os.environ.get("BONNIE_JOURNAL", "").strip() or ".bonnie").expanduser().absolute()
+def journal_place(given: str | os.PathLike[str] | None = None) -> Path | str:
+    """A folder, or the URL of a PostgreSQL database."""
+    place = os.fspath(given or os.environ.get("BONNIE_JOURNAL", "").strip() or ".bonnie")
+    # SQLAlchemy's URLs name a driver after a plus sign, and an application may have one at hand.
+    if re.match(r"\s*postgres(ql)?(\+\w+)?://", place, re.IGNORECASE):
+        return place.strip()
+    if re.match(r"""[\s"']*([\w+:]+://|postgres(ql)?:/)""", place):
+        raise ConfigError("The journal must be a folder, or a URL that begins with postgresql://.")
+    return Path(place).expanduser().absolute()

@@ -64,7 +64,7 @@ def _examined() -> Iterator[Line]:
     for agent in agents:
         mount_context = agent._mount_context
         if len(agents) > 1:
-            yield _line("agent", Finding(mount_context.name or str(mount_context.runtime.journal.folder)))
+            yield _line("agent", Finding(mount_context.name or mount_context.runtime.journal.name))
         for name, check in _checks(mount_context).items():
             try:
                 with mount_context.runtime.config.app_context():

@@ -34,8 +34,8 @@ def prune(journal: Journal, older_than: str | None, dry_run: bool) -> None:
     """
     idle_since = time.time() - age(older_than) if older_than else math.inf
     journal.open()
-    count = 0
-    for folder in workspace.every_workspace(journal.folder):
+    count, root = 0, journal.workspace_folder()
+    for folder in workspace.every_workspace(root) if root else ():
         # While this holds the journal's write lock, no turn can begin in the folder.
         with journal.read() if dry_run else journal.transaction() as db:
             if not _is_finished(db, folder.name, idle_since):
@@ -44,8 +44,8 @@ def prune(journal: Journal, older_than: str | None, dry_run: bool) -> None:
                 workspace.discard(folder)
         click.echo(folder.name)
         count += 1
-    if not dry_run:
-        workspace.remove_discarded(journal.folder)
+    if root and not dry_run:
+        workspace.remove_discarded(root)
     click.echo(f"{'Would remove' if dry_run else 'Removed'} {plural(count, 'workspace')}.")
 
 

@@ -11,7 +11,7 @@ import click
 from bonnie.cli import options
 from bonnie.cli.project import load_agents
 from bonnie.errors import ConfigError
-from bonnie.settings import journal_folder, load_env
+from bonnie.settings import journal_place, load_env
 
 EVERY_INTERFACE = "0.0.0.0"
 
@@ -76,9 +76,9 @@ def serve(
 
 def _refuse_unused_flags(journal: str | None, model: str | None, agents: list[Any]) -> None:
     """Code wins over the variables that these flags set, which must not go unnoticed."""
-    if journal and journal_folder(journal) not in [
-        each._mount_context.runtime.journal.folder for each in agents
-    ]:
+    from bonnie.journal import Journal
+
+    if journal and Journal(journal_place(journal)).name not in [each._journal.name for each in agents]:
         raise ConfigError("--journal has no effect, because app.py gives journal=. Drop one of them.")
     first = (model or "").split(",")[0].strip().lower()  # of a list of fallbacks
     if first and not any(first in each._profile.model.name.lower() for each in agents):

@@ -71,9 +71,7 @@ def trace(
     elif entries := _latest(source, limit):
         click.echo("\n".join(map(_block, entries)))
     elif wanted == Filter():
-        click.echo(
-            f"Nothing has reached the journal in {journal.folder}. `bonnie doctor` checks the webhooks."
-        )
+        click.echo(f"Nothing has reached the journal in {journal.name}. `bonnie doctor` checks the webhooks.")
     else:
         click.echo("No message fits these filters.")
 

@@ -12,8 +12,9 @@ from bonnie.journal import Journal
 from bonnie.operations import disk
 from bonnie.operations.wording import duration, plural
 from bonnie.protocols import ChatModel, Finding, Prompt
-from bonnie.runner.events.socket_relay import leader_answers
+from bonnie.runner.events.relays import leader_answers
 from bonnie.store import outbox, rejections, sqlite_upkeep
+from bonnie.store.sqlite import SqliteBackend
 from bonnie.threads import Stop
 from bonnie.values import Message
 
@@ -28,7 +29,10 @@ class Advisory(Finding):
 
 def of_journal(journal: Journal) -> Iterator[Finding]:
     """Creates no journal: one made by whoever runs this might not be the server's to write."""
-    folder, place = journal.folder, disk.nearest_existing(journal.folder)
+    if not isinstance(journal.backend, SqliteBackend):
+        yield from _contents(journal)
+        return
+    folder, place = journal.backend.folder, disk.nearest_existing(journal.backend.folder)
     if not place.is_dir() or not os.access(place, os.W_OK | os.X_OK):
         yield Finding(
             f"{place} is not a writable folder.", "Set BONNIE_JOURNAL to a writable folder of its own."
@@ -42,10 +46,12 @@ def of_journal(journal: Journal) -> Iterator[Finding]:
 
 
 def _contents(journal: Journal) -> Iterator[Finding]:
+    backend = journal.backend
+    name = backend.path if isinstance(backend, SqliteBackend) else journal.name
     try:
-        if damage := sqlite_upkeep.damage(journal.backend):
+        if isinstance(backend, SqliteBackend) and (damage := sqlite_upkeep.damage(backend)):
             remedy = "Restore a backup; `bonnie backup --help` says how."
-            yield Finding(f"{journal.backend.path} is damaged: {damage}", remedy)
+            yield Finding(f"{name} is damaged: {damage}", remedy)
             return
         with journal.read() as db:
             posts, refusals = outbox.backlog(db), rejections.counted(db)
@@ -54,8 +60,8 @@ def _contents(journal: Journal) -> Iterator[Finding]:
             str(error), "If the file is damaged, restore a backup; `bonnie backup --help` says how."
         )
         return
-    serving = "A server owns it." if leader_answers(journal.folder) else "No server is running on it."
-    yield Finding(f"{journal.backend.path} is sound. {serving}")
+    serving = "A server owns it." if leader_answers(journal) else "No server is running on it."
+    yield Finding(f"{name} is sound. {serving}")
     for channel, state, count, oldest in posts:
         if (age := time.time() - oldest) > 60 or state == "failed":
             text = f"{plural(count, 'post')} to {channel}: {state}, the oldest for {duration(age)}."

@@ -23,6 +23,7 @@ from bonnie.store import (
     sqlite_upkeep,
 )
 from bonnie.store.runs import RunRow
+from bonnie.store.sqlite import SqliteBackend
 from bonnie.store.transaction import ReadTransaction, Transaction
 from bonnie.tools.sandbox.workspace import remove_workspace
 
@@ -110,7 +111,8 @@ def _prune_occurrences(journal: Journal, before: float, erased_runs: set[str], *
 
 def purge_deleted_data(journal: Journal, *, vacuum: bool) -> None:
     """Take erased text off the disk."""
-    sqlite_upkeep.purge_deleted_data(journal.backend, vacuum=vacuum)
+    if isinstance(journal.backend, SqliteBackend):
+        sqlite_upkeep.purge_deleted_data(journal.backend, vacuum=vacuum)
 
 
 def _old_roots(journal: Journal, before: float) -> Iterator[list[str]]:
@@ -156,7 +158,8 @@ def _sweep(journal: Journal) -> None:
         gone = [run_id for run_id in erased if runs.find(db, run_id) is None]  # a task's ID can come again
     if not erased:
         return
-    for run_id in gone:
-        remove_workspace(journal.folder, run_id)
+    if folder := journal.workspace_folder():
+        for run_id in gone:
+            remove_workspace(folder, run_id)
     with journal.transaction() as tx:
         tx.set_meta(_UNSWEPT, sorted({*tx.get_meta(_UNSWEPT)} - {*erased}))

@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from bonnie.journal import Journal
-from bonnie.runner.events.socket_relay import leader_answers
+from bonnie.runner.events.relays import leader_answers
 from bonnie.store import inbox, outbox, rejections, runs, totals
 from bonnie.store.totals import BOUNDS, ENDINGS, Totals
 from bonnie.store.transaction import ReadTransaction
@@ -27,7 +27,7 @@ class JournalMetrics(Collector):
     def collect(self) -> list[Metric]:
         with self._journal.read() as db:
             metrics = [*self._turns(db), *self._backlogs(db)]
-        has_leader = leader_answers(self._journal.folder)
+        has_leader = leader_answers(self._journal)
         return [*metrics, GaugeMetricFamily("bonnie_owner_up", "1 if a process executes runs.", has_leader)]
 
     def _turns(self, db: ReadTransaction) -> Iterator[Metric]:

@@ -10,7 +10,7 @@ from bonnie.errors import Conflict, NotFound
 from bonnie.journal import Journal
 from bonnie.operations import steps
 from bonnie.operations.steps import Entry
-from bonnie.runner.events.socket_relay import leader_answers
+from bonnie.runner.events.relays import leader_answers
 from bonnie.scheduling import progress
 from bonnie.store import inbox, outbox, rejections, runs
 from bonnie.store.transaction import ReadTransaction, Scan
@@ -49,7 +49,7 @@ class Trace:
 
     def page(self, limit: int, *, before: float = math.inf, since: float = 0) -> tuple[list[Entry], float]:
         """Entries, newest first, and the `before` of the next page, or 0 if there is none."""
-        has_leader = leader_answers(self._journal.folder)
+        has_leader = leader_answers(self._journal)
         sources = [self._batched(source, before) for source in (_inputs, _posts, _turned_away)]
         merged = heapq.merge(*sources, self._counted(before), key=lambda found: -found.time)
         entries: list[Entry] = []
@@ -72,7 +72,7 @@ class Trace:
 
     def again(self, entries: Sequence[Entry]) -> list[Entry]:
         """The same messages and posts as they stand now, without those that have been erased."""
-        has_leader = leader_answers(self._journal.folder)
+        has_leader = leader_answers(self._journal)
         tables: dict[str, Callable[[ReadTransaction, int], Any]] = {
             "inputs": inbox.by_number,
             "posts": outbox.by_number,

@@ -1,11 +1,9 @@
-"""What a database must provide to hold a journal."""
+"""What the SQLite and PostgreSQL backends share. `Journal` documents the methods that both have."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Protocol
-
-from bonnie.store.transaction import ReadTransaction, Transaction
 
 
 def migrations(database: str) -> dict[int, Path]:
@@ -34,27 +32,6 @@ class Member(Protocol):
     def resign(self) -> None: ...
 
     def leave(self) -> None: ...
-
-
-class Backend(Protocol):
-    """`Journal` documents these."""
-
-    name: str
-    is_shared: bool
-
-    def open(self) -> None: ...
-
-    def close(self) -> None: ...
-
-    def check_health(self) -> None: ...
-
-    def join(self) -> Member: ...
-
-    def live_members(self, db: ReadTransaction) -> set[str]: ...
-
-    def read(self) -> AbstractContextManager[ReadTransaction]: ...
-
-    def transaction(self, *, urgent: bool, run_id: str) -> AbstractContextManager[Transaction]: ...
 
 
 # For tests and the crash harness. Each is given the journal's name, and wraps each commit that changes rows.

@@ -207,8 +207,13 @@ class SqliteBackend:
                 self._reader_slots.put(None)
 
     @contextmanager
-    def transaction(self, *, urgent: bool = False, run_id: str = "") -> Iterator[Transaction]:
-        """Threads take turns on one connection, each in a savepoint. The last of a group commits for all."""
+    def transaction(
+        self, *, urgent: bool = False, concurrent: bool = False, as_leader: bool = False
+    ) -> Iterator[Transaction]:
+        """Threads take turns on one connection, each in a savepoint. The last of a group commits for all.
+
+        Nothing is concurrent here, and a leader needs no fence: it keeps its lock for as long as it lives.
+        """
         self._require_open()
         deadline = time.monotonic() + WRITE_SECONDS
         self._acquire_writer(urgent, deadline)
@@ -224,7 +229,7 @@ class SqliteBackend:
                 db.execute("SAVEPOINT member")
             try:
                 yield tx
-                tx.flush()
+                tx.finish()
             except BaseException as error:
                 if joining and db.conn.in_transaction and not _is_fault(error):
                     db.execute("ROLLBACK TO member")

@@ -106,6 +106,13 @@ class ReadTransaction:
         rows = self.all(sql, parameters)
         return rows[0] if rows else None
 
+    def lock(self, name: str) -> None:
+        """Keep other writers from this name until the end. Only a concurrent transaction needs to."""
+
+    def lock_tree(self, run_id: str, parent_id: str | None = None) -> bool:
+        """Like `lock`, for a run and its relatives. True if what was read of the run before may be stale."""
+        return False
+
     def get_meta(self, name: str) -> Any:
         row = self.one("SELECT value FROM facts WHERE name = ?", (name,))
         return loads(row[0]) if row else None
@@ -128,6 +135,14 @@ class Transaction(ReadTransaction):
             "INSERT INTO facts VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET value = excluded.value",
             (name, dumps(value)),
         )
+
+    def execute_last(self, sql: str, parameters: Sequence[Any]) -> None:
+        """For a row that all conversations change, whose lock must be held as briefly as can be."""
+        self.execute(sql, parameters)
+
+    def finish(self) -> None:
+        """The backend calls this just before the commit."""
+        self.flush()
 
     def flush(self) -> None:
         """Save the changed run rows. Needed before a query that must see them."""

@@ -33,8 +33,20 @@ def _at_path(folder: Path, use: Callable[[str], None]) -> None:
         os.close(descriptor)
 
 
-def _line(item: tuple[str, str] | LiveEvent) -> bytes:
+def encode(item: tuple[str, str] | LiveEvent) -> bytes:
     return json.dumps(item, default=str).encode() + b"\n"
+
+
+def decode_into(bus: EventBus, lines: bytes) -> None:
+    for line in lines.splitlines():
+        try:
+            item = json.loads(line)
+            if len(item) == 2:
+                bus.notify(item[0], item[1], relay=False)
+            else:
+                bus.publish(LiveEvent(*item), relay=False)
+        except Exception as error:  # from another version, during an upgrade
+            log.debug("A relayed line was dropped: %s", type(error).__name__)
 
 
 def notify_once(folder: Path, item: tuple[str, str] | LiveEvent) -> None:
@@ -42,7 +54,7 @@ def notify_once(folder: Path, item: tuple[str, str] | LiveEvent) -> None:
     with suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(0.2)
         _at_path(folder, connection.connect)
-        connection.sendall(_line(item))
+        connection.sendall(encode(item))
 
 
 def leader_answers(folder: Path) -> bool:
@@ -53,7 +65,7 @@ def leader_answers(folder: Path) -> bool:
     return False
 
 
-class Relay:
+class SocketRelay:
     """The leader's end listens and passes every line on; the others each hold one connection to it."""
 
     def __init__(self, folder: Path, bus: EventBus, *, listening: bool) -> None:
@@ -90,7 +102,7 @@ class Relay:
 
     def send(self, item: tuple[str, str] | LiveEvent) -> None:
         if self._unsent:
-            self._broadcast(_line(item), None)
+            self._broadcast(encode(item), None)
 
     def close(self) -> None:
         self._closed = True
@@ -159,12 +171,4 @@ class Relay:
         lines = bytes(unread[: unread.rfind(b"\n") + 1])
         del unread[: len(lines)]
         self._broadcast(lines, peer)
-        for line in lines.splitlines():
-            try:
-                item = json.loads(line)
-                if len(item) == 2:
-                    self._bus.notify(item[0], item[1], relay=False)
-                else:
-                    self._bus.publish(LiveEvent(*item), relay=False)
-            except Exception as error:  # from another version, during an upgrade
-                log.debug("A relayed line was dropped: %s", type(error).__name__)
+        decode_into(self._bus, lines)

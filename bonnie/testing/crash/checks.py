@@ -11,10 +11,12 @@ from sqlite_utils import Database
 
 from bonnie import clock
 from bonnie.errors import ModelError
+from bonnie.journal import Journal
 from bonnie.runner.state.transcript import Transcript, open_calls
 from bonnie.store import inbox, outbox, runs
 from bonnie.store.records import Record, read_records
 from bonnie.store.runs import Job, RunRow
+from bonnie.store.sqlite import SqliteBackend
 from bonnie.store.transaction import ReadTransaction
 from bonnie.testing.crash.sightings import Effect, Execution, Observations
 from bonnie.testing.model import check_history
@@ -24,13 +26,29 @@ CallId = tuple[str, str]  # with its run's
 
 
 @contextmanager
-def snapshot(journal: Path) -> Iterator[ReadTransaction]:
-    """Read-only and brief, so that it never repairs or checkpoints the file on a server's behalf."""
-    address = f"{(journal / 'journal.db').absolute().as_uri()}?mode=ro"
+def snapshot(place: Path | str) -> Iterator[ReadTransaction]:
+    """Read-only and brief, so that it never repairs or checkpoints a file on a server's behalf."""
+    if not isinstance((journal := _reader(place)).backend, SqliteBackend):
+        with journal.read() as db:
+            yield db
+        return
+    address = f"{journal.backend.path.absolute().as_uri()}?mode=ro"
     with closing(sqlite3.connect(address, 30, isolation_level=None, uri=True)) as connection:
         db = ReadTransaction(Database(connection, execute_plugins=False), clock.now())
         db.execute("BEGIN")
         yield db
+
+
+_readers: dict[Path | str, Journal] = {}
+
+
+def _reader(place: Path | str) -> Journal:
+    return _readers.get(place) or _readers.setdefault(place, Journal(place, create=False))
+
+
+def close_reader(place: Path | str) -> None:
+    if journal := _readers.pop(place, None):
+        journal.close()
 
 
 def waiting(db: ReadTransaction) -> list[RunRow]:
@@ -69,7 +87,8 @@ def failures(db: ReadTransaction) -> list[str]:
 
 def broken(db: ReadTransaction, acknowledged: Counter[str], seen: Observations) -> list[str]:
     """A line for each broken promise, beginning with its kind. Stuck work is for the waiter to find."""
-    if faults := [row[0] for row in db.all("PRAGMA integrity_check") if row[0] != "ok"]:
+    verdicts = db.all("PRAGMA integrity_check") if isinstance(db.connection, Database) else []
+    if faults := [verdict for (verdict,) in verdicts if verdict != "ok"]:
         return [f"unsound: {fault}" for fault in faults]
     records = {run.id: read_records(db, run.id) for run in runs.every(db)}
     steps = _steps_by_call(records)

@@ -16,6 +16,7 @@ from werkzeug.serving import WSGIRequestHandler, make_server
 
 from bonnie.agent import Bonnie
 from bonnie.api import Caller
+from bonnie.journal import Journal
 from bonnie.runner.config import ToolExecution
 from bonnie.store.backend import commit_observers
 from bonnie.testing import probes
@@ -37,12 +38,12 @@ class Watcher:
         with self._telling:
             self._line.sendall(json.dumps({"event": event, **facts}, default=str).encode() + b"\n")
 
-    def watch_commits(self) -> None:
+    def watch_commits(self, watched: str) -> None:
         numbers = itertools.count(self._order.commits_so_far + 1)
 
         @contextmanager
         def observe(journal_name: str) -> Iterator[None]:
-            if journal_name != str(self._order.journal):
+            if journal_name != watched:
                 yield
                 return
             with self._committing:
@@ -126,9 +127,13 @@ class _Quiet(WSGIRequestHandler):
 
 
 def serve(order: ServerSpec, make_agent: Callable[..., Any], watcher: Watcher, listener: int) -> None:
-    watcher.watch_commits()
+    journal = Journal(order.journal)
+    if journal.is_shared:
+        journal.backend.forget_members()  # type: ignore[union-attr]
+        journal.close()
+    watcher.watch_commits(journal.name)
     agent = make_agent(order.journal, **order.settings)
-    if not isinstance(agent, Bonnie) or agent._mount_context.runtime.journal.folder != order.journal:
+    if not isinstance(agent, Bonnie) or agent._journal.name != journal.name:
         raise TypeError("The factory must return Bonnie(journal=journal, ...), with the folder it is given.")
     watcher.watch_tools(agent)
     _trust_the_scenario(agent, order.secret)

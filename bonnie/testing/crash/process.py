@@ -33,6 +33,7 @@ class ServerSpec:
     factory: tuple[str, str, str]  # module, file and name
     settings: Json
     folder: Path
+    journal: Path | str
     kill_point: str
     commits_so_far: int = 0
     warm_modules: tuple[str, ...] = ()
@@ -41,14 +42,12 @@ class ServerSpec:
     environment: dict[str, str] = field(default_factory=lambda: dict(os.environ))
     import_path: list[str] = field(default_factory=lambda: list(sys.path))
 
-    @property
-    def journal(self) -> Path:
-        return self.folder / "journal"
 
-
-def order_for(make_agent: Callable[..., Any], settings: Json, folder: Path, kill_point: str) -> ServerSpec:
+def order_for(
+    make_agent: Callable[..., Any], settings: Json, folder: Path, journal: Path | str, kill_point: str
+) -> ServerSpec:
     if isinstance(make_agent, partial) and not make_agent.args:
-        return order_for(make_agent.func, make_agent.keywords | settings, folder, kill_point)
+        return order_for(make_agent.func, make_agent.keywords | settings, folder, journal, kill_point)
     if not inspect.isfunction(make_agent) or "<" in make_agent.__qualname__:
         raise ConfigError(
             "The agent factory runs in another process. Define it with `def` at the top of a module,"
@@ -60,7 +59,7 @@ def order_for(make_agent: Callable[..., Any], settings: Json, folder: Path, kill
         raise ConfigError(f"The factory's settings must be plain values, such as URLs: {error}.") from None
     module = sys.modules[make_agent.__module__]
     place = (module.__name__, str(module.__file__), make_agent.__qualname__)
-    return ServerSpec(factory=place, settings=settings, folder=folder, kill_point=kill_point)
+    return ServerSpec(factory=place, settings=settings, folder=folder, journal=journal, kill_point=kill_point)
 
 
 class _ForkServer:

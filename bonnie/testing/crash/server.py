@@ -63,7 +63,7 @@ class Server:
         """Start with these arguments for the factory. Without any, the first use starts it."""
         if self._order is not None:
             raise ConfigError("The server has started already. Call server.start() before anything else.")
-        self._order = order_for(self._make_agent, settings, self.folder, self.kill_point)
+        self._order = order_for(self._make_agent, settings, self.folder, self.journal, self.kill_point)
         self._process.start(self._order)
 
     def kill(self) -> None:
@@ -175,6 +175,7 @@ class Server:
     def close(self) -> None:
         self._process.stop()
         self._http.close()
+        checks.close_reader(self.journal)
 
     def _heard_out(self) -> Process:
         """The journal can show a step before the server's report of it has been read."""

@@ -52,6 +52,8 @@ class Sandbox:
         memory_mb: int = 1024,
         processes: int = 128,
         file_mb: int = 256,
+        shared_folder: str | os.PathLike[str] | None = None,
+        throwaway: bool = False,
     ) -> None:
         if not isinstance(shell, bool) and shell != "unsandboxed":
             raise ConfigError(f'Sandbox(shell={shell!r}) is not usable. Give True, False or "unsandboxed".')
@@ -67,6 +69,7 @@ class Sandbox:
                 f"The sandbox has no tool {min(unknown)} to approve. It has {', '.join(names)}."
             )
         self._approvals = {name: as_approval(options.for_tool(approval, name, False)) for name in names}
+        self._shared_folder, self._may_vanish = shared_folder, throwaway
         self._journal: Path | None = None
         self._context: Path | None = None
         self._skills: Path | None = None
@@ -77,6 +80,25 @@ class Sandbox:
     def reaches_loopback(self) -> bool:
         """Whether a command can call this machine's ports, among them the agent's own."""
         return self._mode == "unsandboxed" or (self._mode is True and self._network)
+
+    def folder_for_replicas(self) -> Path:
+        """Where the workspaces go when the journal is on PostgreSQL, and so has no folder."""
+        if self._shared_folder:
+            folder = Path(self._shared_folder).expanduser().absolute()
+            if not folder.is_dir():
+                raise ConfigError(f"Sandbox(shared_folder=) names {folder}, which is no folder. Mount it.")
+            return folder
+        if not self._may_vanish:
+            raise ConfigError(
+                "With a journal on PostgreSQL, a run's files must be on a disk that every replica mounts."
+                " Give Sandbox(shared_folder=...), or Sandbox(throwaway=True) if they may vanish at any step."
+            )
+        folder = Path(".bonnie").absolute()
+        try:
+            folder.mkdir(mode=0o700, exist_ok=True)
+        except OSError as error:
+            raise ConfigError(f"The sandbox cannot make {folder}: {error.strerror}.") from None
+        return folder
 
     def attach(self, journal: Path, context: Path | None, skills: Path | None) -> None:
         if self._journal == journal:

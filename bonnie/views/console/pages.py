@@ -15,7 +15,7 @@ from bonnie.operations import steps, timeline
 from bonnie.operations.delays import delay_of
 from bonnie.operations.settled import Settled, settled
 from bonnie.operations.trace import Filter, Trace
-from bonnie.runner.events.socket_relay import leader_answers
+from bonnie.runner.events.relays import leader_answers
 from bonnie.runner.state import questions
 from bonnie.store import inbox, outbox, runs, totals
 from bonnie.store.records import last_seq
@@ -89,7 +89,7 @@ class Pages:
 
     def run(self, caller: Caller, run_id: str) -> Page:
         self._api.get(caller, run_id)
-        has_leader = leader_answers(self._journal.folder)
+        has_leader = leader_answers(self._journal)
         with self._journal.read() as db:
             row = runs.get(db, run_id)
             run, until = row.view(), min(query_number("until", 0) or row.seq, row.seq)

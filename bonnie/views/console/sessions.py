@@ -6,6 +6,7 @@ puts it before the authenticator again, so a changed token signs everyone out.
 
 import hashlib
 import hmac
+import os
 from dataclasses import dataclass
 
 from cryptography.fernet import Fernet, InvalidToken
@@ -33,7 +34,7 @@ class Sessions:
     def __init__(self, journal: Journal, access: Access) -> None:
         self._journal, self._access = journal, access
         # Cookies ignore ports, so two agents on one host need two names.
-        self._cookie = f"bonnie_{hashlib.sha256(bytes(journal.folder)).hexdigest()[:8]}"
+        self._cookie = f"bonnie_{hashlib.sha256(os.fsencode(journal.name)).hexdigest()[:8]}"
 
     def visitor(self) -> Visitor:
         """Raises what the authenticator raises."""

@@ -1,0 +1,201 @@
+"""A journal in one schema of a PostgreSQL database."""
+
+import atexit
+import os
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+import psycopg
+
+from bonnie import clock
+from bonnie.errors import ConfigError, JournalUnavailable
+from bonnie.store.backend import VERSION, newer_format, observed_commit
+from bonnie.store.postgres import schema
+from bonnie.store.postgres.connections import QUEUE_SECONDS, Connection, Pool
+from bonnie.store.postgres.members import LeaseConnection, LeaseMember
+from bonnie.store.postgres.transaction import NOW, ConcurrentTransaction, Statements, journal_lock
+from bonnie.store.postgres.url import parse
+from bonnie.store.transaction import ReadTransaction, Transaction
+
+LOCK_SECONDS = 10  # how long a writer waits for a lock
+# The server ends a transaction that is silent for longer, so that a frozen process keeps no lock.
+IDLE_WRITE_SECONDS, IDLE_READ_SECONDS = 5, 120
+LOST_REPLY_SECONDS = 5  # how long is spent on finding out whether a commit landed
+
+
+class PostgresBackend:
+    is_shared = True
+
+    def __init__(self, url: str, *, create: bool) -> None:
+        self.url = parse(url)
+        self.name = self.url.name
+        self.id = ""  # the journal's own, known once it has been opened
+        self._create = create
+        self._lock_key = journal_lock(self.url.schema)
+        self._reset()
+        _backends.add(self)
+
+    def _reset(self) -> None:
+        size = self.url.max_connections - 2  # the leases have one, and the relay has one
+        self.pool = Pool(self.url, size)
+        self._leases = LeaseConnection(self.url, lambda is_away: setattr(self.pool, "is_away", is_away))
+        self._leader: LeaseMember | None = None
+        self._opening = threading.Lock()
+        # Writers that wait for a lock must not take every connection.
+        self._writers = threading.Semaphore(size - 1)
+        self._sole_writer = threading.Semaphore(1)
+
+    def open(self) -> None:
+        with self._opening:
+            self.id = self.id or schema.prepare(self.url, create=self._create)
+
+    def close(self) -> None:
+        self.pool.close()
+        self._leases.close()
+
+    def check_health(self) -> None:
+        try:
+            self.open()
+        except ConfigError:
+            raise JournalUnavailable("The journal cannot be opened. The server's log says why.") from None
+        with self.read() as db:
+            if db.one("SELECT pg_is_in_recovery()")[0]:
+                raise JournalUnavailable("The journal's database is a standby, which cannot be written.")
+
+    def join(self) -> LeaseMember:
+        self.open()
+        return LeaseMember(self._leases, lambda member: setattr(self, "_leader", member))
+
+    def live_members(self, db: ReadTransaction) -> set[str]:
+        return {member for (member,) in db.all("SELECT id FROM members")}
+
+    def forget_members(self) -> None:
+        """For the crash harness, which knows that they are dead, and cannot wait for their leases."""
+        self.open()
+        self.pool.run(f'DELETE FROM "{self.url.schema}".members')
+
+    def has_leader(self) -> bool:
+        self.open()
+        query = f'SELECT 1 FROM "{self.url.schema}".members WHERE leads = 1 AND lease_until > {NOW}'
+        return bool(self.pool.run(query).rows)
+
+    @contextmanager
+    def read(self) -> Iterator[ReadTransaction]:
+        with self._begin("REPEATABLE READ READ ONLY", IDLE_READ_SECONDS) as (connection, now):
+            yield ReadTransaction(Statements(connection), now)
+
+    @contextmanager
+    def transaction(self, *, urgent: bool, concurrent: bool, as_leader: bool) -> Iterator[Transaction]:
+        leader = self._trusted_leader() if as_leader else None
+        # At a stricter level, the snapshot would be taken before the wait for the lock.
+        lock = f"SELECT pg_advisory_xact_lock{'_shared' if concurrent else ''}({self._lock_key});"
+        with ExitStack() as committing:
+            with self._turn(concurrent), self._begin("READ COMMITTED", IDLE_WRITE_SECONDS, lock) as begun:
+                statements, now = Statements(begun[0]), begun[1]
+                tx = (
+                    ConcurrentTransaction(statements, now, self._lock_key)
+                    if concurrent
+                    else Transaction(statements, now)
+                )
+                # The leader's fence. Its row cannot be deleted until this transaction ends.
+                fence = "SELECT 1 FROM members WHERE id = ? AND leads = 1 FOR KEY SHARE"
+                if leader and not tx.one(fence, (leader.id,)):
+                    raise _not_leader()
+                yield tx
+                tx.finish()
+                if not statements.has_changed_rows:
+                    return
+                committing.enter_context(observed_commit(self.name))
+                doubted = _commit(statements.raw)
+            if doubted and not self._has_landed(doubted):
+                raise JournalUnavailable("The connection to the journal's database was lost.")
+        if leader and not leader.is_alive():  # it was frozen meanwhile, and must not act on what it saved
+            raise _not_leader()
+
+    def _trusted_leader(self) -> LeaseMember:
+        if (leader := self._leader) is None or not (leader.leads and leader.is_alive()):
+            raise _not_leader()
+        return leader
+
+    @contextmanager
+    def _turn(self, concurrent: bool) -> Iterator[None]:
+        deadline = time.monotonic() + QUEUE_SECONDS
+        with ExitStack() as held:
+            for queue in [self._writers] if concurrent else [self._sole_writer, self._writers]:
+                if self.pool.is_away:  # find that out side by side, and not one after another
+                    self.pool.run("SELECT 1")
+                if not queue.acquire(timeout=max(deadline - time.monotonic(), 0)):
+                    raise JournalUnavailable(
+                        f"The journal was too busy to be written within {QUEUE_SECONDS} seconds."
+                    )
+                held.callback(queue.release)
+            yield
+
+    @contextmanager
+    def _begin(self, isolation: str, idle_seconds: int, lock: str = "") -> Iterator[tuple[Connection, float]]:
+        """One round trip, which also reads the database's clock and checks the format."""
+        if not self.id:
+            self.open()
+        with self.pool.begin(
+            f'BEGIN ISOLATION LEVEL {isolation}; SET LOCAL search_path = "{self.url.schema}";'
+            f" SET LOCAL lock_timeout = '{LOCK_SECONDS}s'; SET LOCAL tcp_user_timeout = '{idle_seconds}s';"
+            f" SET LOCAL idle_in_transaction_session_timeout = '{idle_seconds}s'; SET LOCAL jit = off;"
+            f" {lock} SELECT format, {NOW} FROM journal"
+        ) as (connection, result):
+            version, now = result.rows[0]
+            if version > VERSION:
+                raise JournalUnavailable(newer_format(self.name, version))
+            yield connection, now + clock.offset()
+
+    def _has_landed(self, receipt: str) -> bool:
+        """Insert the commit's own receipt. That waits for the commit, or else rules it out for good."""
+        table, mine = f'"{self.url.schema}".commits', os.urandom(8).hex()
+        deadline = time.monotonic() + LOST_REPLY_SECONDS
+        while time.monotonic() < deadline:
+            with suppress(JournalUnavailable):
+                (checker,) = self.pool.run(
+                    f"INSERT INTO {table} AS saved (id, time, checker) VALUES (?, {NOW}, ?)"
+                    " ON CONFLICT (id) DO UPDATE SET time = saved.time RETURNING checker",
+                    (receipt, mine),
+                ).rows[0]
+                return bool(checker != mine)
+            time.sleep(0.1)
+        return False
+
+
+def _commit(connection: Connection) -> str:
+    """Returns the commit's receipt if the connection broke, so that nobody knows whether it landed."""
+    receipt = os.urandom(12).hex()
+    try:
+        connection.run(f"INSERT INTO commits (id, time) VALUES ('{receipt}', {NOW}); COMMIT")
+    except psycopg.Error:
+        if not connection.closed:
+            raise
+        return receipt
+    return ""
+
+
+def _not_leader() -> JournalUnavailable:
+    return JournalUnavailable("This process is not the journal's leader any more.")
+
+
+_backends: weakref.WeakSet[PostgresBackend] = weakref.WeakSet()
+_inherited: list[object] = []
+
+
+def _close_all() -> None:
+    for backend in _backends:
+        backend.close()
+
+
+def _forget_all() -> None:
+    for backend in _backends:
+        _inherited.append((backend.pool, backend._leases))  # closing them here would end the parent's
+        backend._reset()
+
+
+os.register_at_fork(after_in_child=_forget_all)
+atexit.register(_close_all)

@@ -1,0 +1,88 @@
+"""Creates and migrates the tables, and explains why a database cannot be used."""
+
+import re
+import time
+
+import psycopg
+
+from bonnie import clock
+from bonnie.errors import ConfigError
+from bonnie.redaction import scrub
+from bonnie.store.backend import VERSION, migrations, newer_format
+from bonnie.store.postgres.connections import Connection
+from bonnie.store.postgres.transaction import NOW, journal_lock
+from bonnie.store.postgres.url import DatabaseUrl
+
+MIGRATIONS = migrations("postgres")
+MIGRATION_SECONDS = 600
+
+# By what libpq or the server says. The first that matches is shown.
+_REMEDIES = {
+    "password|authentication|role .* does not exist": "Check the user and the password in its URL.",
+    "ssl|encryption|certificate|channel.binding": "Check sslmode= in its URL against the server's TLS.",
+    "database .* does not exist": "Create the database, or correct its name in the URL.",
+    "permission denied|must be owner": "Grant the user CREATE on the database, or give it the schema.",
+    "read-only": "Name the primary server, not a standby.",
+    "too many|connection slots": "Lower max_connections= in its URL, or use a pooler.",
+    "": "Check the host and the port in its URL, and that the server is running.",
+}
+
+
+def prepare(url: DatabaseUrl, *, create: bool) -> str:
+    """Bring the schema to this version's format, and return the journal's ID. Raises `ConfigError`."""
+    try:
+        with Connection.to(url) as connection:
+            if (encoding := connection.info.parameter_status("server_encoding")) not in ("UTF8", "SQL_ASCII"):
+                raise ConfigError(f"The database of {url.name} stores {encoding}. Use one that stores UTF8.")
+            version = _format(connection, url)
+            if not version and not create:
+                raise ConfigError(f"There is no journal in {url.name}. Check the database and schema=.")
+            if version < VERSION:  # otherwise no lock is taken, so that a frozen writer holds up no start
+                _migrate(connection, url)
+            asked_at = time.monotonic()
+            journal_id, now = connection.run(f'SELECT id, {NOW} FROM "{url.schema}".journal').rows[0]
+            clock.follow(now, asked_at)
+            if create:  # find a missing privilege or a standby now, and not at the first message
+                connection.run(f'DELETE FROM "{url.schema}".members WHERE false')
+            return str(journal_id)
+    except psycopg.Error as error:
+        raise ConfigError(_explained(url, error)) from None
+
+
+def _format(connection: Connection, url: DatabaseUrl) -> int:
+    """Zero if the schema is empty, or absent."""
+    query = "SELECT tablename FROM pg_catalog.pg_tables WHERE schemaname = ?"
+    tables = {name for (name,) in connection.run(query, (url.schema,)).rows}
+    if not tables:
+        return 0
+    if not tables >= {"journal", "members", "input_keys"}:
+        raise ConfigError(f"{url.name} holds tables that are not Bonnie's. Name another schema= in the URL.")
+    version: int = connection.run(f'SELECT format FROM "{url.schema}".journal').rows[0][0]
+    if version > VERSION:
+        raise ConfigError(newer_format(url.name, version))
+    return version
+
+
+def _migrate(connection: Connection, url: DatabaseUrl) -> None:
+    connection.reply_seconds = MIGRATION_SECONDS
+    connection.run(
+        "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL statement_timeout = 0; SET LOCAL lock_timeout = 0;"
+        " SET LOCAL idle_in_transaction_session_timeout = '30s';"
+        f" SELECT pg_advisory_xact_lock({journal_lock(url.schema)})"
+    )
+    version = _format(connection, url)  # another replica may have been first
+    # `IF NOT EXISTS` would need the right to create schemas, even where this one was made for the user.
+    if not connection.run("SELECT 1 FROM pg_catalog.pg_namespace WHERE nspname = ?", (url.schema,)).rows:
+        connection.run(f'CREATE SCHEMA "{url.schema}"')
+    connection.run(f'SET LOCAL search_path = "{url.schema}"')
+    for number, path in MIGRATIONS.items():
+        if number > version:
+            connection.run(path.read_text())
+    connection.run(f"UPDATE journal SET format = {VERSION}; COMMIT")
+
+
+def _explained(url: DatabaseUrl, error: psycopg.Error) -> str:
+    said = error.diag.message_primary or str(error).strip().splitlines()[0]
+    said = re.sub(r"^connection (failed|is bad): (connection to server .*? failed: )?(FATAL: +)?", "", said)
+    remedy = next(remedy for cause, remedy in _REMEDIES.items() if re.search(cause, said, re.IGNORECASE))
+    return f"The journal in {url.name} cannot be used: {scrub(said).rstrip('.')}. {remedy}"
