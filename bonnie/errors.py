@@ -121,6 +121,10 @@ class ContextOverflow(ModelError):
     """The prompt is longer than the model can take."""
 
 
+class ContentFiltered(ModelError):
+    """The provider's content policy refused the prompt or withheld the reply."""
+
+
 class ToolError(BonnieError):
     """A tool's own refusal. The model reads the message, and nothing is logged."""
 

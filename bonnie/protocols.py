@@ -29,6 +29,8 @@ class Prompt:
     is_probe: bool = False  # asks whether an outage is over: one request to each model, and no retries
     # To be told what an attempt used, and of which model, if it was paid for and is not the reply.
     on_discarded: Callable[[Usage], object] = lambda usage: None
+    # Calls a function of the host's, such as `api_key=`, inside its application context.
+    call_user_code: Callable[[Callable[[], Any]], Any] = lambda function: function()
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ from urllib.parse import quote
 MASK = "[redacted]"
 # A shorter value turns up inside other words, so it is replaced only where it stands alone.
 MIN_SECRET = 8
-# A caller may choose their own key, and must not be able to blank a common word for everyone.
+# A caller may choose their own key, and must not be able to blank a word or a tool's name for everyone.
+# So such a key is registered only if it is this long and has a digit.
 MIN_PASSING_SECRET = 16
 MAX_PASSING_SECRETS = 1024
 
@@ -55,7 +56,7 @@ def register_secret(value: str) -> str:
 def register_passing_secret(value: str) -> str:
     """Like `register_secret`, for keys that come and go. Only the most recently used are kept."""
     global _passing_secrets
-    if len(value) >= MIN_PASSING_SECRET:
+    if len(value) >= MIN_PASSING_SECRET and any(map(str.isdigit, value)):
         with _passing_lock:
             others = [each for each in _passing_secrets if each != value]
             _passing_secrets = (value, *others[: MAX_PASSING_SECRETS - 1])

@@ -112,6 +112,8 @@ class Provider:
             return f"/publishers/anthropic/models/{self.name.partition('/')[2]}:streamRawPredict"
         if self.provider == "vertex":
             return ("/endpoints/openapi" if isinstance(self, Chat) else "/publishers/openai/v1") + self.path
+        if self.provider == "bedrock" and isinstance(self, Chat):
+            return "/v1" + self.path
         if self.provider in ("azure", "bedrock"):
             return ("/anthropic" if is_claude else "/openai/v1") + self.path
         return self.path
@@ -180,7 +182,8 @@ class Anthropic(Provider):
         return digest([self.name, body.get("system"), body.get("tools"), blocks_before, thinking])
 
     def check(self, body, headers):
-        need(headers.get("anthropic-version") in ("2026-10-21", "2023-06-01"), "anthropic-version")
+        version = body.get("anthropic_version") or headers.get("anthropic-version")
+        need(version in ("2026-10-21", "2023-06-01"), "anthropic-version")
         need(("anthropic_version" in body) == (self.provider == "vertex"), "anthropic_version")
         need(self.provider == "anthropic" or "cache_control" not in body, "cache_control: not permitted")
         need(body["max_tokens"] > 0, "max_tokens")

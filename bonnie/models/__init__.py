@@ -37,6 +37,6 @@ def _resolve_one(given: Any, is_for_one_caller: bool) -> ChatModel:
 
         return DemoModel()
     endpoint = settle(model, is_for_one_caller=is_for_one_caller)
-    from bonnie.models.remote import RemoteModel
+    from bonnie.models import per_caller, remote
 
-    return RemoteModel(endpoint)
+    return per_caller.model_at(endpoint) if is_for_one_caller else remote.RemoteModel(endpoint)

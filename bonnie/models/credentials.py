@@ -12,6 +12,7 @@ from bonnie.models import clouds
 from bonnie.models.blocking import call_stoppably
 from bonnie.models.errors import Kind, ProviderError
 from bonnie.models.providers import Endpoint
+from bonnie.protocols import Prompt
 from bonnie.redaction import describe, register_passing_secret, safe_traceback
 from bonnie.threads import Stop
 
@@ -23,7 +24,7 @@ Headers = dict[str, str]
 @dataclass(frozen=True)
 class Credentials:
     origin: str  # what to check if the provider refuses them
-    headers: Callable[[str, bytes, Stop], Headers]  # for a request's URL and body
+    headers: Callable[[Prompt, Stop, str, bytes], Headers]  # the last two are the URL and the body
 
 
 def for_endpoint(endpoint: Endpoint) -> Credentials:
@@ -34,7 +35,7 @@ def for_endpoint(endpoint: Endpoint) -> Credentials:
     if endpoint.api_key or endpoint.provider not in clouds.LIBRARIES:
         fixed = {_key_header(endpoint): endpoint.api_key} if endpoint.api_key else {}
         fixed = {name: f"Bearer {key}" if name == "authorization" else key for name, key in fixed.items()}
-        return Credentials("its api_key=" if given else variable, lambda url, body, stop: fixed)
+        return Credentials("its api_key=" if given else variable, lambda *request: fixed)
     module, login = clouds.LIBRARIES[endpoint.provider]
     if not _is_installed(module):
         raise ConfigError(
@@ -70,9 +71,10 @@ def _token_headers(endpoint: Endpoint, token: object) -> Headers:
 def _renewed(origin: str, fetch: Callable[[str, bytes], Headers]) -> Credentials:
     """Credentials that are asked for at each request. That may wait on a token service."""
 
-    def headers(url: str, body: bytes, stop: Stop) -> Headers:
+    def headers(prompt: Prompt, stop: Stop, url: str, body: bytes) -> Headers:
         try:
-            return call_stoppably(partial(fetch, url, body), stop)
+            found: Headers = call_stoppably(lambda: prompt.call_user_code(partial(fetch, url, body)), stop)
+            return found
         except ProviderError:
             raise
         except Exception as error:

@@ -3,12 +3,12 @@
 import json
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from typing import Any, Literal
 
-from bonnie.redaction import scrub
+from bonnie.redaction import MASK, MIN_SECRET, scrub
 
 MAX_CAUSE_CHARS = 400
 MAX_RETRY_AFTER_SECONDS = 24 * 3600
@@ -69,9 +69,18 @@ class ProviderError(Exception):
     """
 
     def __init__(self, cause: str, kind: Kind = "transient", wait: float | None = None, body: str = ""):
-        super().__init__(scrub(cause)[:MAX_CAUSE_CHARS])
-        self.kind, self.body = kind, body
+        super().__init__()
+        self._cause, self.kind, self.body = scrub(cause), kind, body
         self.wait = wait and min(wait, MAX_RETRY_AFTER_SECONDS)
+
+    def __str__(self) -> str:
+        return self._cause[:MAX_CAUSE_CHARS]
+
+    def mask(self, credentials: Iterable[str]) -> None:
+        """A server may quote the request's headers, and `scrub` does not know every caller's key."""
+        for secret in (each.removeprefix("Bearer ") for each in credentials):
+            if len(secret) >= MIN_SECRET:
+                self._cause = self._cause.replace(secret, MASK)
 
 
 def from_response(status: int, headers: Mapping[str, str], data: bytes) -> ProviderError:

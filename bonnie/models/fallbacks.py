@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from bonnie.errors import ContextOverflow, ModelError, ModelUnavailable
+from bonnie.errors import ContentFiltered, ContextOverflow, ModelError, ModelUnavailable
 from bonnie.protocols import ChatModel, Progress, Prompt, Reply
 from bonnie.threads import Stop
 
@@ -28,8 +28,10 @@ class Fallbacks:
         message = " Then ".join(map(str, failures))
         if waits := [error.retry_after for error in failures if isinstance(error, ModelUnavailable)]:
             raise ModelUnavailable(message, retry_after=min(waits))  # one model that is back is enough
-        has_overflowed = any(isinstance(error, ContextOverflow) for error in failures)
-        raise (ContextOverflow if has_overflowed else ModelError)(message)
+        for curable in (ContextOverflow, ContentFiltered):
+            if any(isinstance(error, curable) for error in failures):
+                raise curable(message)
+        raise ModelError(message)
 
 
 def _check_fit(model: ChatModel, prompt: Prompt) -> None:

@@ -16,6 +16,7 @@ Api = Literal["messages", "responses", "chat"]
 IMAGE_TYPES = frozenset({"image/png", "image/jpeg", "image/gif", "image/webp"})
 PDF = "application/pdf"
 SELF_HOSTED = ("ollama", "llamacpp", "vllm", "compatible")
+SECRET_HEADER = re.compile("key|token|auth|secret", re.IGNORECASE)
 CONTEXT_VARIABLE = "BONNIE_CONTEXT_TOKENS"
 
 
@@ -106,6 +107,17 @@ class Endpoint:
     def name(self) -> str:
         return f"{self.provider}/{self.model_id}"
 
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Endpoint):
+            return NotImplemented
+        return self._settings() == other._settings()
+
+    def __hash__(self) -> int:
+        return hash((self.name, self.base_url, self.api_key))
+
+    def _settings(self) -> tuple[object, ...]:
+        return vars(self.model), self.base_url, self.api_key, self.context_tokens
+
 
 def settle(model: Model, *, is_for_one_caller: bool = False) -> Endpoint:
     """Raises `ConfigError`. The secrets of a model that is for one caller are not remembered for ever."""
@@ -118,7 +130,7 @@ def settle(model: Model, *, is_for_one_caller: bool = False) -> Endpoint:
     _check_settings(model)
     register = register_passing_secret if is_for_one_caller else register_secret
     for name, value in model.headers.items():
-        if re.search("key|token|auth|secret", name, re.IGNORECASE):
+        if SECRET_HEADER.search(name):
             register(value.removeprefix("Bearer "))
     if prefix in clouds.LIBRARIES:
         provider = _on_a_cloud(provider, model_id.lower())
@@ -178,7 +190,11 @@ def _base_url(model: Model, prefix: str, provider: Provider) -> str:
             f"The address of {model.name} is not usable. {remedy}, as http(s)://host/path with no password."
         )
     path = parts.path.rstrip("/")
-    if prefix in ("azure", "bedrock"):
+    if prefix == "bedrock" and provider.api == "chat":
+        # Mantle keeps `/openai/v1` for the GPT models. The runtime host has every model there.
+        if not path.endswith("/v1"):
+            path += "/openai/v1" if parts.netloc.startswith("bedrock-runtime") else "/v1"
+    elif prefix in ("azure", "bedrock"):
         path = path.removesuffix("/v1").removesuffix("/openai").removesuffix("/anthropic")
         path += "/anthropic" if provider.api == "messages" else "/openai/v1"
     elif prefix == "vertex":

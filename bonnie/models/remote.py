@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from urllib.parse import urlsplit
 
-from bonnie.errors import ContextOverflow, ModelError, ModelUnavailable, TurnStopped
+from bonnie.errors import ContentFiltered, ContextOverflow, ModelError, ModelUnavailable, TurnStopped
 from bonnie.models import credentials, trials
 from bonnie.models.errors import ProviderError
 from bonnie.models.formats import reduce
@@ -21,7 +21,6 @@ from bonnie.models.formats.responses import Responses
 from bonnie.models.providers import SELF_HOSTED, Endpoint
 from bonnie.models.transport import Transport
 from bonnie.protocols import Progress, Prompt, Reply
-from bonnie.redaction import MASK, MIN_SECRET
 from bonnie.threads import Stop, backoff, jittered
 from bonnie.values import Message
 
@@ -35,17 +34,18 @@ MIN_SILENT_OVERFLOW_CHARS = 4000
 AFTER_EMPTY_REPLY = "[context] Your reply was empty. Answer now, if only in a few words."
 
 _ADAPTERS: dict[str, type[Adapter]] = {"messages": Messages, "responses": Responses, "chat": Chat}
+_ERRORS: dict[str, type[ModelError]] = {"overflow": ContextOverflow, "filtered": ContentFiltered}
 
 
 class RemoteModel:
-    def __init__(self, endpoint: Endpoint) -> None:
+    def __init__(self, endpoint: Endpoint, *, max_wait: float = MAX_WAIT_SECONDS) -> None:
         self.name, self.context_tokens = endpoint.name, endpoint.context_tokens
-        self._endpoint = endpoint
+        self.endpoint, self._max_wait = endpoint, max_wait
         self._adapter = _ADAPTERS[endpoint.traits.api](endpoint)
         self._credentials = credentials.for_endpoint(endpoint)
         base = urlsplit(endpoint.base_url)
         url = base._replace(path=base.path + self._adapter.path).geturl()
-        self._transport = Transport(url, self._headers, endpoint.model.timeout)
+        self._transport = Transport(url, endpoint.model.timeout)
 
     def complete(self, prompt: Prompt, progress: Progress, stop: Stop) -> Reply:
         reduce.drop_oldest_media(self._adapter, prompt.messages)
@@ -54,11 +54,9 @@ class RemoteModel:
         except ProviderError as error:
             remedy = f" Check {self._credentials.origin}." if error.kind == "key" else ""
             message = f"{self.name}: {str(error).rstrip('.')}.{remedy}"
-            if len(key := self._endpoint.api_key) >= MIN_SECRET:  # a caller's short key is not registered
-                message = message.replace(key, MASK)
             if error.kind == "transient":
                 raise ModelUnavailable(message, retry_after=error.wait or 0) from None
-            raise (ContextOverflow if error.kind == "overflow" else ModelError)(message) from None
+            raise _ERRORS.get(error.kind, ModelError)(message) from None
 
     def _diagnosing(self, prompt: Prompt, progress: Progress, stop: Stop) -> Reply:
         try:
@@ -68,7 +66,7 @@ class RemoteModel:
         # LM Studio gives an empty reply to a prompt that is too long.
         is_silent_overflow = (
             error.kind == "empty"
-            and self._endpoint.provider in SELF_HOSTED
+            and self.endpoint.provider in SELF_HOSTED
             and trials.size(prompt) > MIN_SILENT_OVERFLOW_CHARS
         )
         if error.kind not in ("content", "size", "opaque") and not is_silent_overflow:
@@ -91,7 +89,7 @@ class RemoteModel:
             return parser.take(events, is_last) or bool(parser.text or parser.reasoning)
 
         try:
-            self._transport.post(body, take, stop)
+            self._transport.post(body, partial(self._headers, prompt, stop), take, stop)
             return bool(parser.text or parser.reasoning or parser.reply(self.name))
         except ProviderError as error:
             if error.kind == "transient":
@@ -135,12 +133,12 @@ class RemoteModel:
                 return self._once(attempt, progress, stop)
             except ProviderError as error:
                 pause = jittered(backoff(retries, first=FIRST_WAIT_SECONDS, limit=MAX_BACKOFF_SECONDS))
-                wait = pause if error.wait is None else error.wait
+                wait = min(pause, self._max_wait) if error.wait is None else error.wait
                 # A probe that got a poor reply has shown that the outage is over, so it may ask again.
                 may_retry = error.kind in ("malformed", "empty") or (
                     error.kind == "transient" and not prompt.is_probe
                 )
-                if not may_retry or retries >= self._endpoint.model.retries or wait > MAX_WAIT_SECONDS:
+                if not may_retry or retries >= self.endpoint.model.retries or wait > self._max_wait:
                     raise
                 if error.kind == "empty":  # the same prompt tends to get the same silence
                     attempt = replace(prompt, messages=[*prompt.messages, Message("user", AFTER_EMPTY_REPLY)])
@@ -152,7 +150,7 @@ class RemoteModel:
         body, parser = self._adapter.begin(prompt, progress)
         try:
             for _pause in range(MAX_PAUSES):
-                self._transport.post(body, parser.take, stop)
+                self._transport.post(body, partial(self._headers, prompt, stop), parser.take, stop)
                 reply = parser.reply(self.name)
                 if not parser.is_paused:
                     return reply
@@ -168,6 +166,6 @@ class RemoteModel:
         if parser.usage.total_tokens:
             prompt.on_discarded(replace(parser.usage, model=self.name))
 
-    def _headers(self, url: str, body: bytes, stop: Stop) -> dict[str, str]:
-        signed = self._credentials.headers(url, body, stop)
-        return {**self._adapter.headers(), **signed, **self._endpoint.model.headers}
+    def _headers(self, prompt: Prompt, stop: Stop, url: str, body: bytes) -> dict[str, str]:
+        signed = self._credentials.headers(prompt, stop, url, body)
+        return {**self._adapter.headers(), **signed, **self.endpoint.model.headers}

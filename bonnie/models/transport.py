@@ -13,6 +13,7 @@ from urllib3.util import wait_for_read
 from bonnie.models import errors
 from bonnie.models.connections import Connections, Exchange
 from bonnie.models.errors import ProviderError
+from bonnie.models.providers import SECRET_HEADER
 from bonnie.models.sse import SseParser
 from bonnie.threads import Stop
 from bonnie.version import VERSION
@@ -32,30 +33,30 @@ MAX_PAUSE_SECONDS = 0.7
 
 # Given one read's events, and whether they are the last. True once the reply is whole.
 Take = Callable[[list[bytes], bool], bool]
+# Makes one request's headers from its URL and body, since tokens expire and AWS signs both.
+Sign = Callable[[str, bytes], Mapping[str, str]]
 
 _HEADERS = {"user-agent": f"bonnie/{VERSION}", "content-type": "application/json"}
 _trickling: set[Exchange] = set()
 
 
 class Transport:
-    """`headers` is given each request's URL and body, since tokens expire and AWS signs both."""
-
-    def __init__(self, url: str, headers: Callable[[str, bytes, Stop], Mapping[str, str]], timeout: float):
-        self._url, self._headers, self._timeout = url, headers, timeout
+    def __init__(self, url: str, timeout: float) -> None:
+        self._url, self._timeout = url, timeout
         self._connections = Connections(url)
 
-    def post(self, body: bytes, take: Take, stop: Stop) -> None:
+    def post(self, body: bytes, sign: Sign, take: Take, stop: Stop) -> None:
         """Hand each read's events to `take`, until it says the reply is whole. Raises `ProviderError`."""
         url = self._url
         for _ in range(MAX_REDIRECTS + 1):
-            if (location := self._post_to(url, body, take, stop)) is None:
+            if (location := self._post_to(url, body, sign, take, stop)) is None:
                 return
             url = _redirected(url, location)
         raise ProviderError(f"the request was redirected more than {MAX_REDIRECTS} times", "final")
 
-    def _post_to(self, url: str, body: bytes, take: Take, stop: Stop) -> str | None:
+    def _post_to(self, url: str, body: bytes, sign: Sign, take: Take, stop: Stop) -> str | None:
         """Returns where the server redirects to, if it does."""
-        headers = _HEADERS | {name.lower(): value for name, value in self._headers(url, body, stop).items()}
+        headers = _HEADERS | {name.lower(): value for name, value in sign(url, body).items()}
         connections = self._connections if url == self._url else Connections(url)
         while True:
             exchange = Exchange(stop, self._timeout)
@@ -66,8 +67,9 @@ class Transport:
                         return location
                     _receive(response, exchange, take)
                     return None
-            except ProviderError:
+            except ProviderError as error:
                 stop.check()
+                error.mask(value for name, value in headers.items() if SECRET_HEADER.search(name))
                 raise
             except (HTTPError, OSError) as error:
                 stop.check()

@@ -1,4 +1,4 @@
-"""`make llama`: text and a tool call through an agent, against a real llama.cpp server.
+"""`make llama`: text, a tool call and an overflow through an agent, against a real llama.cpp server.
 
 It needs micromamba, about 2 GB in `.cache/llama`, and two files that lie outside the repository:
 `to_gguf.py`, which converts the model, and `tools.jinja`, a chat template with tool calls.
@@ -102,6 +102,15 @@ def check(model, journal):
         answer = agent.at("tool").send("What is the weather in Paris?")
     print(f"{model.name}: called get_weather for {asked}, then said {answer.response!r}, {answer.usage}")
     assert asked == ["Paris"] and answer.response
+    assert answer.usage.cache_read_tokens
+
+    # No `context_tokens` is set, so only the server's own refusal can lead to the summary.
+    with agent_with(ScriptedModel("Rain fell on the town. " * 500), journal) as agent:
+        agent.at("long").send("Tell me a story.")
+    with agent_with(model, journal) as agent:
+        answer = agent.at("long").send("What is the capital of France?")
+    print(f"{model.name}: after an overflow, {answer.response!r}, {answer.usage}")
+    assert answer.response
 
 
 def main():
@@ -115,9 +124,9 @@ def main():
     install(recipe)
     with llama_server(recipe) as url:
         settings = {"api_key": "unused", "max_tokens": 60, "options": {"temperature": 0}}
-        for name, base_url in (("llamacpp/smollm2", f"{url}/v1"), ("anthropic/smollm2", url)):
+        for name, base_url in (("llamacpp", f"{url}/v1"), ("anthropic", url), ("openai", f"{url}/v1")):
             with tempfile.TemporaryDirectory() as journal:
-                check(Model(name, base_url=base_url, **settings), journal)
+                check(Model(f"{name}/smollm2", base_url=base_url, **settings), journal)
 
 
 if __name__ == "__main__":

@@ -212,7 +212,8 @@ def test_missing_cloud_credentials_fail_at_once(name, cause, provider, ask, monk
     ("name", "location", "address"),
     [
         ("bedrock/anthropic.claude", "", "bedrock-mantle.eu-west-1.api.aws/anthropic"),
-        ("bedrock/openai.gpt-oss-120b", "", "bedrock-mantle.eu-west-1.api.aws/openai/v1"),
+        ("bedrock/openai.gpt-oss-120b", "", "bedrock-mantle.eu-west-1.api.aws/v1"),
+        ("bedrock/openai.gpt-6.2-sol", "", "bedrock-mantle.eu-west-1.api.aws/openai/v1"),
         (
             "vertex/gemini",
             "",

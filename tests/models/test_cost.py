@@ -6,10 +6,10 @@ import pytest
 from click.testing import CliRunner
 from fake_providers import Say, error
 
-from bonnie import ConfigError, Price, Principal, Subagent, TurnFailed, Usage
+from bonnie import Bonnie, ConfigError, Price, Principal, Subagent, TurnFailed, Usage
 from bonnie.cli import main
 from bonnie.models import prices
-from bonnie.testing import ScriptedModel, call
+from bonnie.testing import ScriptedModel, call, sweep
 
 # A scripted call has 10 tokens in and 5 out, so it costs two cents.
 PRICES = {"scripted": Price(input=1000, output=2000)}
@@ -146,3 +146,22 @@ def test_a_reply_that_is_paid_for_and_not_used_still_counts(name, provider, make
             agent.at("desk").send("More")
     assert seen == [0.1] * 4
     assert next(agent.client().runs()).total_usage.cost == bonnie("usage", "--json")["total"]["cost"] == 0.4
+
+
+class Wasteful(ScriptedModel):
+    def complete(self, prompt, progress, stop):
+        prompt.on_discarded(Usage(10, 5, model=self.name))
+        return super().complete(prompt, progress, stop)
+
+
+def wasteful_agent(journal):
+    return Bonnie(journal=journal, model=Wasteful(lambda prompt: "Hello."), prices=PRICES)
+
+
+def test_a_kill_at_any_commit_counts_each_saved_call_once():
+    def scenario(server):
+        assert server.wait(server.send("Hi")).total_usage.cost == 0.04
+        report = CliRunner().invoke(main, ["usage", "--json", "--journal", str(server.journal)])
+        assert json.loads(report.output)["total"]["cost"] == 0.04
+
+    sweep(wasteful_agent, scenario)

@@ -138,3 +138,16 @@ def test_an_optional_field_that_a_server_refuses_is_left_out(name, field, refusa
     fake.rule = lambda body: refusal
     with pytest.raises(ModelError, match="HTTP 4"):
         ask(model)
+
+
+def test_a_passage_that_a_filter_refuses_is_left_out_of_the_summary(provider, make_agent):
+    fake = provider("openai/a", "Hello. " * 300, "Fine. " * 300)
+    desk = make_agent(model=fake.model).at("desk")
+    desk.send("I am Ada")
+    desk.send("A rude word")
+    desk.send("Last words")
+    fake.rule = lambda body: "rude" in json.dumps(body) and error(400, "Filtered.", code="content_filter")
+    fake.bodies.clear()
+    desk.compact()
+    assert all(text in json.dumps(fake.bodies) for text in ("I am Ada", "Last words"))
+    assert desk.send("More").response == "Done."

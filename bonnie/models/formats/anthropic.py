@@ -45,7 +45,7 @@ class Messages(Adapter):
         return "/v1/messages"
 
     def headers(self) -> dict[str, str]:
-        return {"anthropic-version": VERSION}
+        return {} if self.endpoint.provider == "vertex" else {"anthropic-version": VERSION}
 
     def _tool(self, spec: ToolSpec) -> Json:
         return {"name": spec.name, "description": spec.description, "input_schema": portable(spec.parameters)}

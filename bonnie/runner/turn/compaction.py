@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from bonnie.errors import ContextOverflow, ModelError
+from bonnie.errors import ContentFiltered, ContextOverflow, ModelError
 from bonnie.runner.state.transcript import Transcript
 from bonnie.values import Message
 
@@ -14,6 +14,7 @@ INSTRUCTIONS = (
 MAX_PIECE = 400_000  # characters
 MIN_PIECE = 500
 MAX_MESSAGE = 40_000
+MAX_LEFT_OUT = 8  # pieces that a filter refuses. With more, it is not the history that it objects to.
 
 
 def older_part(transcript: Transcript) -> Sequence[Message]:
@@ -35,9 +36,12 @@ def older_part(transcript: Transcript) -> Sequence[Message]:
 
 
 def summarise(messages: Sequence[Message], ask: Callable[[str], str]) -> str:
-    """Folds the messages into one summary, in pieces that shrink until the model can take them."""
+    """Folds the messages into one summary, in pieces that shrink until the model can take them.
+
+    A passage that a content filter refuses is left out, or the history could never be shortened again.
+    """
     remaining = "\n\n".join(map(_as_text, messages))
-    summary, size = "", MAX_PIECE
+    summary, size, left_out = "", MAX_PIECE, 0
     while remaining:
         earlier = f"Summary so far: {summary}\n\n" if summary else ""
         try:
@@ -45,6 +49,14 @@ def summarise(messages: Sequence[Message], ask: Callable[[str], str]) -> str:
         except ContextOverflow:
             if (size := min(size, len(remaining)) // 2) < MIN_PIECE:
                 raise
+        except ContentFiltered:
+            refused = min(size, len(remaining))
+            if refused > MIN_PIECE:
+                size = refused // 2
+            elif (left_out := left_out + 1) > MAX_LEFT_OUT:
+                raise
+            else:
+                remaining, size = remaining[refused:], MAX_PIECE
         else:
             remaining = remaining[size:]
     if not summary.strip():
