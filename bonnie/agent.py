@@ -21,7 +21,7 @@ from bonnie.api import RunApi
 from bonnie.auth import Authenticator, Authorize, bearer_token
 from bonnie.errors import ConfigError
 from bonnie.journal import Journal
-from bonnie.models import resolve_model
+from bonnie.models import ModelChoice, resolve_model
 from bonnie.models.prices import Price, Prices
 from bonnie.node import Node
 from bonnie.protocols import ChatModel, Workspaces
@@ -56,7 +56,7 @@ EXIT_SECONDS = 30  # how long an exiting process waits for running tools, outsid
 class Bonnie:
     """An agent and its channels. Making one opens no journal and starts no thread.
 
-    `instructions`, `tools` and `limits` may be functions of the run and its caller's principal.
+    `model`, `instructions`, `tools` and `limits` may be functions of the run and its caller's principal.
     """
 
     def __init__(
@@ -65,7 +65,7 @@ class Bonnie:
         name: str = "",
         folder: str | os.PathLike[str] | None = None,
         instructions: str | Callable[[Run, Principal], str] | None = None,
-        model: str | ChatModel | Sequence[str | ChatModel] | None = None,
+        model: ModelChoice | Callable[[Run, Principal], ModelChoice] | None = None,
         tools: Iterable[Any] | Callable[[Run, Principal], Iterable[Any]] = (),
         channels: Sequence[Any] = (),
         schedules: Sequence[Any] = (),
@@ -222,11 +222,11 @@ class Bonnie:
 
             skills = Skills(skills_folder)
             built_in, appendix = [*built_in, skills], skills.prompt
-        chosen = resolve_model(model or settings.setting(None, "BONNIE_MODEL"))
+        chosen = _as_model(model or settings.setting(None, "BONNIE_MODEL"))
         return self._checked(AgentProfile(chosen, instructions or "", _as_tools(tools), built_in, appendix))
 
     def _profile_of(self, subagent: Subagent, parent: AgentProfile) -> AgentProfile:
-        model = resolve_model(subagent.model) if subagent.model else parent.model
+        model = _as_model(subagent.model) if subagent.model else parent.model
         built_in = human_tools() if self._human_input else ()
         return AgentProfile(model, subagent.instructions, _as_tools(subagent.tools), built_in)
 
@@ -357,6 +357,18 @@ def _as_limits(limits: Any) -> Limits:
             f"limits={limits!r} is not usable. Give Limits(...), or a function that returns one."
         )
     return limits or Limits()
+
+
+def _as_model(model: Any) -> Any:
+    if isinstance(model, ChatModel | type) or not callable(model):
+        return resolve_model(model)
+    try:
+        inspect.signature(model).bind("run", "principal")
+    except TypeError:
+        raise ConfigError(
+            'model= takes "provider/name", Model(...), or a function of (run, principal).'
+        ) from None
+    return model
 
 
 def _as_tools(tools: Any) -> Any:

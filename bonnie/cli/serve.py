@@ -81,5 +81,6 @@ def _refuse_unused_flags(journal: str | None, model: str | None, agents: list[An
     if journal and Journal(journal_place(journal)).name not in [each._journal.name for each in agents]:
         raise ConfigError("--journal has no effect, because app.py gives journal=. Drop one of them.")
     first = (model or "").split(",")[0].strip().lower()  # of a list of fallbacks
-    if first and not any(first in each._profile.model.name.lower() for each in agents):
+    models = [each._profile.model for each in agents]  # a function may read the variable itself
+    if first and not any(callable(model) or first in model.name.lower() for model in models):
         raise ConfigError("--model has no effect, because app.py gives model=. Drop one of them.")

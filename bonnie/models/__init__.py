@@ -1,12 +1,15 @@
 """Model providers, and the choice of one by name."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from bonnie.errors import ConfigError
 from bonnie.models.providers import Model, settle
 from bonnie.protocols import ChatModel
 
-__all__ = ["Model", "resolve_model"]
+__all__ = ["Model", "ModelChoice", "resolve_model"]
+
+ModelChoice = str | Model | ChatModel | Sequence[str | Model | ChatModel]  # several are fallbacks
 
 
 def resolve_model(given: Any, *, is_for_one_caller: bool = False) -> ChatModel:

@@ -4,7 +4,7 @@ import os
 import shutil
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from bonnie.errors import BonnieError, TurnStopped
@@ -78,8 +78,11 @@ def _disk(folder: Path, place: Path) -> Iterator[Finding]:
         yield Advisory(reason, disk.REMEDY)
 
 
-def of_model(model: ChatModel) -> Iterator[Finding]:
+def of_model(model: ChatModel | Callable[..., object]) -> Iterator[Finding]:
     """One small real call to each model, since a broken fallback shows only when it is needed."""
+    if not isinstance(model, ChatModel):
+        yield Finding("A function chooses the model for each caller, so none was called.")
+        return
     for each in getattr(model, "models", [model]):
         if each.name == "demo":
             yield Advisory(

@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import Any
 
 from bonnie.errors import ConfigError
+from bonnie.models import Model, resolve_model
 from bonnie.models.prices import Prices
 from bonnie.protocols import ChatModel, Source, ToolSpec, Workspaces
 from bonnie.redaction import safe_traceback, scrub
@@ -27,9 +28,9 @@ _delegate_to = lru_cache(maxsize=64)(delegate_tool)
 
 @dataclass(frozen=True, eq=False)
 class AgentProfile:
-    """The main agent or a subagent. `instructions` and `tools` may be functions of run and caller."""
+    """The main agent or a subagent. Each of the first three may be a function of run and caller."""
 
-    model: ChatModel
+    model: ChatModel | Callable[[Run, Principal], Any]
     instructions: str | Callable[[Run, Principal], str]
     tools: Sequence[Any] | Callable[[Run, Principal], Iterable[Any]]
     built_in: Sequence[Any] = ()  # offered whatever `tools` says
@@ -45,6 +46,7 @@ class TurnConfig:
     tools: Mapping[str, Tool]
     specs: tuple[ToolSpec, ...]
     limits: Limits
+    outage_key: str = ""  # the turns that share it wait out an outage together
 
 
 @dataclass
@@ -81,7 +83,7 @@ class RunnerConfig:
     @property
     def differs_by_caller(self) -> bool:
         chosen = (self.main.tools, self.main.instructions, self.limits.for_turn, self.before_model)
-        return any(map(callable, chosen))
+        return any(map(callable, (*chosen, self.main.model)))
 
     def call_user_code(self, function: Callable[..., Any], *arguments: Any) -> Any:
         with self.app_context(), ending_forks():
@@ -108,7 +110,19 @@ class RunnerConfig:
             limits = _require(
                 "limits", self.call_user_code(limits.for_turn, run, principal), Limits, "Limits(...)"
             )
-        return TurnConfig(profile.model, system, tools, tuple(tool.spec for tool in tools.values()), limits)
+        model, outage_key = self._model(profile, run, principal)
+        specs = tuple(tool.spec for tool in tools.values())
+        return TurnConfig(model, system, tools, specs, limits, outage_key)
+
+    def _model(self, profile: AgentProfile, run: Run, principal: Principal) -> tuple[ChatModel, str]:
+        if isinstance(profile.model, ChatModel):
+            return profile.model, profile.model.name
+        from bonnie.models import per_caller
+
+        chosen = self.call_user_code(profile.model, run, principal)
+        _require("model", chosen, str | Model | ChatModel | list | tuple, '"provider/name" or Model(...)')
+        model = resolve_model(chosen, is_for_one_caller=True)
+        return model, per_caller.outage_key(model, run.id)
 
     def approval_for_call(self, approval: Approval, arguments: Json, requester: Principal) -> Approval:
         """The approval with its approvers as a list. If their function fails it is returned as it is."""

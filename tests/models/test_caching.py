@@ -39,6 +39,7 @@ def metered(provider, name, *script):
     return fake
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WITH_BREAKPOINTS + OTHERS)
 def test_nine_tenths_of_a_long_conversation_are_cache_reads(name, provider, make_agent):
     turns = range(20)

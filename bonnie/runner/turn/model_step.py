@@ -34,7 +34,7 @@ class AskModel(SlowStep):
         except ModelUnavailable as error:
             config = turn.resolved
             return Defer(
-                config.model.name, scrub(str(error)), config.limits.outage_seconds, error.retry_after
+                config.outage_key, scrub(str(error)), config.limits.outage_seconds, error.retry_after
             )
 
     def _ask_or_compact(self, turn: Turn) -> Write:
@@ -52,7 +52,7 @@ class AskModel(SlowStep):
             CheckCall(record.tool_calls[0]).perform(turn)
         elif turn.transcript.origin.output_schema is not None:
             CheckOutput(record.text).perform(turn)
-        outage = turn.resolved.model.name if self.during_outage else ""
+        outage = turn.resolved.outage_key if self.during_outage else ""
         return SaveReply(record, turn.unsaved_calls.pop(), ends_outage_of=outage)
 
 
@@ -170,7 +170,11 @@ def _complete(turn: Turn, prompt: Prompt, progress: Progress) -> Reply:
         if reason is False or (reason and isinstance(reason, str)):
             raise ModelError(reason or "before_model refused the model call.")
     model, note_call = turn.resolved.model, partial(spending.note_call, turn)
-    reply = model.complete(replace(prompt, on_discarded=note_call), progress, turn.model_stop)
+    reply = model.complete(
+        replace(prompt, on_discarded=note_call, call_user_code=config.call_user_code),
+        progress,
+        turn.model_stop,
+    )
     return replace(reply, usage=note_call(replace(reply.usage, model=reply.model or model.name)))
 
 

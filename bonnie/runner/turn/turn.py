@@ -120,7 +120,7 @@ class Turn:
         if reply := transcript.final_reply:
             state.final_reply, state.checked_output = reply, self.checked_outputs.get(reply.text)
         else:
-            state.outage = outages.find(tx, self.config.model.name)
+            state.outage = outages.find(tx, self.config.outage_key)
         return state
 
     def _steers(self, tx: Transaction, run: RunRow) -> list[InputRow]:
