@@ -8,6 +8,7 @@ import shutil
 import pytest
 import requests
 from click.testing import CliRunner
+from prometheus_client.parser import text_string_to_metric_families
 
 from bonnie import Approval, Principal, Unauthenticated, tool
 from bonnie.cli import main
@@ -82,3 +83,14 @@ class Console:
 
     def sign_in(self, token, **fields):
         return self.post("sign-in", token=token, bonnie_csrf="", **fields)
+
+
+def scrape(api):
+    """Values by name and label values, such as `turns_total http failed`."""
+    response = api.get("/metrics")
+    assert response.headers["Content-Type"].startswith("text/plain; version=0.0.4")
+    return {
+        " ".join([sample.name.removeprefix("bonnie_"), *sample.labels.values()]): sample.value
+        for family in text_string_to_metric_families(response.text)
+        for sample in family.samples
+    }

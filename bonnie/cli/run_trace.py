@@ -116,7 +116,13 @@ def _spans(records: Sequence[Record]) -> Iterator[tuple[int, Span]]:
 
 def _tool_span(call: Call, place: Record) -> tuple[int, Span]:
     return place.seq, Span(
-        "tool", place.time, call.arguments, call.name, call.seconds, state=call.state, result=call.result
+        "tool",
+        place.time,
+        call.arguments,
+        call.name,
+        call.seconds,
+        state=call.state,
+        result=" ".join(filter(None, [call.overrun, call.result])),
     )
 
 

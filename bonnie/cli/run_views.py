@@ -6,12 +6,20 @@ from collections.abc import Sequence
 from datetime import datetime
 
 from bonnie.cli.terminal import echo, echo_table, one_line
+from bonnie.operations.delays import delay_of, when_due
+from bonnie.operations.timeline import items
 from bonnie.operations.wording import dollars
-from bonnie.values import Message, Run, Snapshot, Suspend
+from bonnie.store import follow_ups
+from bonnie.store.records import read_records
+from bonnie.store.runs import RunRow
+from bonnie.store.transaction import ReadTransaction
+from bonnie.values import Message, Run, Snapshot, Suspend, drop_empty
 
 NARROWEST_LATEST = 24
 RESULT_WIDTH = 300
 LABEL_WIDTH = 11
+MAX_FOLLOW_UPS = 100
+NOTE_LABELS = {"overruns": "Overran", "delays": "Delayed", "follow_ups": "Follow-up"}
 
 
 def _local(moment: datetime | None) -> str:
@@ -34,7 +42,17 @@ def show_list(runs: Sequence[Run]) -> None:
     echo_table((*headings, "LATEST"), ((*row, text) for row, text in zip(rows, latest, strict=True)))
 
 
-def show_run(snapshot: Snapshot) -> None:
+def notes(db: ReadTransaction, run: RunRow) -> dict[str, list[str]]:
+    """What the journal knows of a run beyond its messages."""
+    calls = [call for item in items(read_records(db, run.id)) for call in item.calls]
+    return drop_empty(
+        overruns=[f"{call.name}: {call.overrun}" for call in calls if call.overrun],
+        delays=list(filter(None, [delay_of(db, run)])),
+        follow_ups=[when_due(each.view()) for each in follow_ups.of_run(db, run.id, MAX_FOLLOW_UPS)],
+    )
+
+
+def show_run(snapshot: Snapshot, noted: dict[str, list[str]]) -> None:
     run = snapshot.run
     spent = run.total_usage
     facts = {
@@ -58,6 +76,8 @@ def show_run(snapshot: Snapshot) -> None:
         echo("\n" + "\n".join(line for message in snapshot.messages for line in _entries(message)))
     if run.files:
         echo("\n" + files(run))
+    if lines := [_labelled(NOTE_LABELS[kind], one_line(text)) for kind in noted for text in noted[kind]]:
+        echo("\n" + "\n".join(lines))
     if run.suspend:
         echo("\n" + _labelled("Waiting", question(run.suspend)))
         echo(_labelled("Answer", _answer_command(run.id, run.suspend)))

@@ -87,6 +87,7 @@ def list_runs(
 @_over_the_api
 def show(connection: Connection, run_id: str, journal: Journal, as_json: bool) -> None:
     """Show a run's messages and its open question: from the journal, or with --addr or --nats."""
+    notes: dict[str, list[str]] = {}
     if connection.was_named:
         with _asking_once(connection, as_json) as client:
             snapshot = client.attach(run_id).snapshot()
@@ -95,11 +96,12 @@ def show(connection: Connection, run_id: str, journal: Journal, as_json: bool) -
             row = saved_runs.get(db, run_id)
             transcript = Transcript(run_id, compacted=False)
             transcript.catch_up(db, row.seq)
+            notes = run_views.notes(db, row)
         snapshot = Snapshot(row.view(), row.seq, transcript.history)
     if as_json:
-        echo_json(wire.listed_run(snapshot.run) | wire.snapshot(snapshot))
+        echo_json(wire.listed_run(snapshot.run) | wire.snapshot(snapshot) | notes)
     else:
-        run_views.show_run(snapshot)
+        run_views.show_run(snapshot, notes)
 
 
 @runs.command()

@@ -1,10 +1,12 @@
-"""Why a turn that has begun is not executing, in words."""
+"""What a run is waiting for without a thread, in words."""
 
 from datetime import UTC, datetime
 
+from bonnie.operations.wording import excerpt
 from bonnie.store import outages
 from bonnie.store.runs import Job, RunRow
 from bonnie.store.transaction import ReadTransaction
+from bonnie.values import FollowUp
 
 
 def delay_of(db: ReadTransaction, run: RunRow) -> str:
@@ -25,6 +27,12 @@ def delay_of(db: ReadTransaction, run: RunRow) -> str:
         f"{cause} The model is next tried at {_time(max(outage.probe_at, db.now))},"
         f" and the turn gives up at {_time(run.wake_at or db.now)}."
     )
+
+
+def when_due(follow_up: FollowUp) -> str:
+    causes = [f"at {follow_up.due_at:%Y-%m-%d %H:%M:%S} UTC"] if follow_up.due_at else []
+    causes += [f"on the signal “{follow_up.signal}”"] if follow_up.signal else []
+    return f"“{excerpt(follow_up.text)}” is due {' or '.join(causes)}."
 
 
 def _time(moment: float) -> str:

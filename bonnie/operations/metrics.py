@@ -12,7 +12,7 @@ from prometheus_client.utils import floatToGoString
 
 from bonnie.journal import Journal
 from bonnie.runner.events.relays import leader_answers
-from bonnie.store import inbox, outbox, rejections, runs, totals
+from bonnie.store import abandoned_threads, follow_ups, inbox, jobs, outbox, rejections, runs, totals
 from bonnie.store.totals import BOUNDS, ENDINGS, Totals
 from bonnie.store.transaction import ReadTransaction
 
@@ -26,7 +26,7 @@ class JournalMetrics(Collector):
 
     def collect(self) -> list[Metric]:
         with self._journal.read() as db:
-            metrics = [*self._turns(db), *self._backlogs(db)]
+            metrics = [*self._turns(db), *self._backlogs(db), *self._waits(db)]
         has_leader = leader_answers(self._journal)
         return [*metrics, GaugeMetricFamily("bonnie_owner_up", "1 if a process executes runs.", has_leader)]
 
@@ -42,7 +42,11 @@ class JournalMetrics(Collector):
             "bonnie_unpriced_calls", "Model calls with no price.", labels=["channel"]
         )
         calls = CounterMetricFamily("bonnie_tool_calls", "Tool calls.", labels=["channel", "outcome"])
+        timeouts = CounterMetricFamily("bonnie_tool_timeouts", "Calls that timed out.", labels=["channel"])
+        late = CounterMetricFamily("bonnie_late_results", "Results that came too late.", labels=["channel"])
         for channel, rows in by_channel.items():
+            timeouts.add_metric([channel], sum(row.tool_timeouts for row in rows))
+            late.add_metric([channel], sum(row.late_results for row in rows))
             for state in ENDINGS:
                 turns.add_metric([channel, state], sum(row.turns for row in rows if row.state == state))
             within = accumulate(sum(row.turns for row in rows if row.bound == bound) for bound in BOUNDS)
@@ -56,7 +60,17 @@ class JournalMetrics(Collector):
             unpriced.add_metric([channel], unknown)
             calls.add_metric([channel, "ok"], sum(row.tool_calls - row.tool_errors for row in rows))
             calls.add_metric([channel, "error"], sum(row.tool_errors for row in rows))
-        yield from (turns, times, tokens, cost, unpriced, calls)
+        yield from (turns, times, tokens, cost, unpriced, calls, timeouts, late)
+
+    def _waits(self, db: ReadTransaction) -> Iterator[Metric]:
+        delays: Backlog = {("outage", ""): None, ("thread", ""): None}
+        delays |= {(cause, model): (count, since) for cause, model, count, since in jobs.delays(db)}
+        yield from _depth_and_age("delayed", "turns that wait out trouble", ["cause", "model"], delays)
+        threads = abandoned_threads.total(db, self._journal.live_members(db))
+        yield GaugeMetricFamily("bonnie_abandoned_threads", "Threads that hung tools still hold.", threads)
+        yield GaugeMetricFamily(
+            "bonnie_follow_ups", "Follow-ups that are still to come.", follow_ups.count(db)
+        )
 
     def _backlogs(self, db: ReadTransaction) -> Iterator[Metric]:
         states, by_state = (

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 
 from bonnie import wire
-from bonnie.operations.delays import delay_of
+from bonnie.operations.delays import delay_of, when_due
 from bonnie.operations.wording import dollars, duration, excerpt, plural
-from bonnie.store import inbox, outbox
+from bonnie.store import follow_ups, inbox, outbox
 from bonnie.store.inbox import InputRow
 from bonnie.store.outbox import Post
-from bonnie.store.records import CallTimedOut, Question, Record, TurnDeferred, last_of, turn_marks
+from bonnie.store.records import CallTimedOut, LateResult, Question, Record, TurnDeferred, last_of, turn_marks
 from bonnie.store.rejections import Rejection
 from bonnie.store.runs import RunRow
 from bonnie.store.transaction import ReadTransaction
@@ -31,6 +31,7 @@ PROBLEMS = (
     "dropped",
 )
 UNDER_WAY = ("undelivered", "retrying", "stalled", "delayed", "waiting", "queued", "running", "sending")
+MAX_FOLLOW_UPS_SHOWN = 20
 NO_LEADER = "No server is running on this journal. The work goes on when one starts."
 
 
@@ -135,7 +136,7 @@ def of_post(post: Post, has_leader: bool) -> Entry:
 
 
 def of_input(db: ReadTransaction, row: InputRow, run: RunRow, has_leader: bool) -> Entry:
-    steps = [Step(row.created_at, "received", "" if row.kind == "message" else f"As {row.kind}.")]
+    steps = [Step(row.created_at, "received", _received_as(row))]
     steps += _opening(db, row, has_leader)
     if row.outcome is None:
         steps.append(_progress(db, row, run, has_leader))
@@ -143,7 +144,12 @@ def of_input(db: ReadTransaction, row: InputRow, run: RunRow, has_leader: bool) 
         marks = turn_marks(db, run.id, row.created_at)
         posts = outbox.of_turn(db, run.id, turn_id)
         later = [*_question(row, marks), *_deliveries(db, posts, has_leader)]
-        steps += [*_turn(row, marks), *sorted(later, key=lambda step: step.time)]
+        pending = follow_ups.of_turn(db, run.id, turn_id, MAX_FOLLOW_UPS_SHOWN)
+        was_set = [Step(each.created_at, "follow-up", when_due(each.view())) for each in pending]
+        steps += [
+            *sorted([*_turn(row, marks), *was_set], key=lambda step: step.time),
+            *sorted(later, key=lambda step: step.time),
+        ]
         if "question" in row.outcome and run.turn_id != turn_id:
             steps += _sequel(db, row, run)
     else:
@@ -159,6 +165,12 @@ def of_input(db: ReadTransaction, row: InputRow, run: RunRow, has_leader: bool) 
         text=excerpt(row.body.get("text", "")) + _answered(db, row),
         steps=steps,
     )
+
+
+def _received_as(row: InputRow) -> str:
+    if cause := row.body.get("follow_up"):
+        return f"A follow-up, woken by {cause}."
+    return "" if row.kind == "message" else f"As {row.kind}."
 
 
 def _answered(db: ReadTransaction, row: InputRow) -> str:
@@ -211,19 +223,32 @@ def _turn(row: InputRow, marks: Sequence[Record]) -> Iterator[Step]:
     yield Step(
         began_at, "ran", f"{duration(ended_at - began_at)}, {plural(spent.total_tokens, 'token')}{cost}"
     )
-    yield from _troubles([mark for mark in marks if began_at <= mark.time <= ended_at])
+    yield from _troubles(marks, began_at, ended_at)
     if outcome["state"] != "waiting":
         yield Step(ended_at, outcome["state"], outcome.get("error", ""))
 
 
-def _troubles(marks: Sequence[Record]) -> Iterator[Step]:
+def _troubles(marks: Sequence[Record], began_at: float, ended_at: float) -> Iterator[Step]:
     """What a turn that has ended met on its way."""
-    for mark in marks:
+    late = [mark for mark in marks if mark.type == LateResult.TYPE]
+    for mark in (mark for mark in marks if began_at <= mark.time <= ended_at):
         match body := mark.body:
             case TurnDeferred():
                 yield Step(mark.time, "deferred", f"It waited for the model: {body.cause}")
             case CallTimedOut():
-                yield Step(mark.time, "timed out", f"A tool call passed its {duration(body.seconds)}.")
+                ending = next((each for each in late if each.data["call"] == body.call), None)
+                late = [each for each in late if each is not ending]  # a repeat of the call has its own
+                sequel = (
+                    _late_result(ending) if ending else "Its thread was abandoned, and has not reported back."
+                )
+                yield Step(
+                    mark.time, "timed out", f"A tool call passed its {duration(body.seconds)}. {sequel}"
+                )
+
+
+def _late_result(record: Record) -> str:
+    late = LateResult.from_json(record.data)
+    return f"It {'failed' if late.error else 'returned'} later: {excerpt(late.text)}"
 
 
 def _question(row: InputRow, marks: Sequence[Record]) -> Iterator[Step]:

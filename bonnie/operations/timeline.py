@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from bonnie.operations.wording import duration, excerpt
 from bonnie.store.records import (
     Body,
     CallResult,
@@ -50,6 +51,18 @@ class Call:
     @property
     def was_approved(self) -> bool:
         return bool(self.verdicts) and self.verdicts[-1][0] in ("approved", "again")
+
+    @property
+    def overrun(self) -> str:
+        """What became of a call that did not end in time, or nothing."""
+        told = [f"It timed out after {duration(self.timeout_seconds)}."] if self.timeout_seconds else []
+        if self.is_abandoned:
+            told.append("Its thread was abandoned, and has not reported back.")
+        elif self.late_result is not None:
+            told.append(
+                f"It {'failed' if self.late_error else 'returned'} later: {excerpt(self.late_result)}"
+            )
+        return " ".join(told)
 
 
 @dataclass
@@ -132,20 +145,24 @@ class _Calls:
     def __init__(self) -> None:
         self.by_id: dict[str, Call] = {}
         self._asking: Call | None = None
+        self._ended_late: set[str] = set()  # since their last start
         self._prompt = ""
 
     def apply(self, body: Body | None, time: float) -> None:
         match body:
             case CallStarted() if call := self.by_id.get(body.call):
+                self._ended_late.discard(body.call)
                 call.state, call.started_at, call.child_id = "running", time, body.child
                 together = [each for each in self.by_id.values() if each.state == "running"]
                 for each in together:
                     each.is_parallel |= len(together) > 1
             case CallTimedOut() if call := self.by_id.get(body.call):
                 call.state, call.timeout_seconds = "timed out", body.seconds
-                call.is_abandoned, call.late_result = True, None
+                if body.call not in self._ended_late:  # a thread can end before its timeout is saved
+                    call.is_abandoned, call.late_result = True, None
             case LateResult() if call := self.by_id.get(body.call):
                 call.late_result, call.late_error, call.is_abandoned = body.text, body.error, False
+                self._ended_late.add(body.call)
             case Question():
                 unfinished = (call for call in self.by_id.values() if call.state not in ("done", "failed"))
                 if call := self.by_id.get(body.call) or next(unfinished, None):

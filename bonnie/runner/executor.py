@@ -67,6 +67,7 @@ class Executor:
         # A claim with no thread is left by a turn that raised. Claiming it again resumes it.
         orphans = [ReadyRun(run_id, 0, "") for run_id in claims.keys() - turns.keys() - self._active.keys()]
         self._offer([*orphans, *ready])
+        self.tool_threads.report()
 
     def is_executing(self, run_id: str) -> bool:
         return run_id in self._active

@@ -77,6 +77,16 @@ def waiting_for_model(db: ReadTransaction, model: str) -> list[RunRow]:
     return runs.select(db, f"{_IN_OUTAGE} ORDER BY ready_at", (model,))
 
 
+def delays(db: ReadTransaction) -> list[tuple[str, str, int, float]]:
+    """The turns that wait out trouble: `outage` with its model or `thread`, how many, and since when."""
+    return db.all(
+        "SELECT 'outage', waits_on, count(*), min(delayed_since) FROM runs"
+        f" WHERE {_HAS_JOB} AND delayed_since IS NOT NULL GROUP BY waits_on"
+        f" UNION ALL SELECT job, '', count(*), min(updated_at) FROM runs"
+        f" WHERE {_HAS_JOB} AND job = 'thread' GROUP BY job"
+    )
+
+
 def least_recently_tried(db: ReadTransaction, model: str) -> RunRow | None:
     return next(iter(runs.select(db, f"{_IN_OUTAGE} ORDER BY updated_at LIMIT 1", (model,))), None)
 

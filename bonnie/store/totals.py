@@ -7,7 +7,9 @@ from typing import NamedTuple
 from bonnie.store.records import (
     Body,
     CallResult,
+    CallTimedOut,
     HistoryCompacted,
+    LateResult,
     ModelReply,
     ReplyDiscarded,
     StateChanged,
@@ -33,6 +35,8 @@ class Totals(NamedTuple):
     tool_errors: int = 0
     cost: float = 0  # in dollars, of the model calls that had a price
     unpriced_calls: int = 0
+    tool_timeouts: int = 0
+    late_results: int = 0
 
     def with_spending(self, calls: Sequence[Usage]) -> "Totals":
         return self._replace(
@@ -56,11 +60,15 @@ def read(db: ReadTransaction) -> list[Totals]:
 
 
 def count(tx: Transaction, channel: str, run_id: str, seq: int, body: Body) -> None:
-    """Add to the totals if this new record ends a turn, or tells of model calls that gave no reply."""
+    """Add to the totals if this new record ends a turn, or tells of something that no turn's end counts."""
     if isinstance(body, StateChanged) and body.state in ENDINGS:
         tx.execute(_ADD, _of_turn(tx, channel, run_id, seq, body.state))
     elif isinstance(body, HistoryCompacted | ReplyDiscarded):
         tx.execute(_ADD, Totals(channel, "", math.inf).with_spending([Usage(*body.usage)]))
+    elif isinstance(body, CallTimedOut):
+        tx.execute(_ADD, Totals(channel, "", math.inf, tool_timeouts=1))
+    elif isinstance(body, LateResult):
+        tx.execute(_ADD, Totals(channel, "", math.inf, late_results=1))
 
 
 def _of_turn(tx: Transaction, channel: str, run_id: str, seq: int, state: str) -> Totals:

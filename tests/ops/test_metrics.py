@@ -3,24 +3,12 @@ import re
 import threading
 
 import requests
-from ops_support import TOKEN, bonnie, refund_tool
-from prometheus_client.parser import text_string_to_metric_families
+from ops_support import TOKEN, bonnie, refund_tool, scrape
 from support import ROOT, until
 
 from bonnie import Bonnie, Subagent, ToolError, tool
 from bonnie.errors import ModelError
 from bonnie.testing import ScriptedModel, call, sweep
-
-
-def scrape(api):
-    """Values by name and label values, such as `turns_total http failed`."""
-    response = api.get("/metrics")
-    assert response.headers["Content-Type"].startswith("text/plain; version=0.0.4")
-    return {
-        " ".join([sample.name.removeprefix("bonnie_"), *sample.labels.values()]): sample.value
-        for family in text_string_to_metric_families(response.text)
-        for sample in family.samples
-    }
 
 
 def counters(api):

@@ -30,7 +30,9 @@ def defer(tx: Transaction, run: RunRow, model: str, cause: str, *, retry_after: 
         fail_blocked_caller(tx, row, cause)
     if run.delayed_since is None:
         run.record(tx, TurnDeferred(cause, since + limit))
-    if not root.delay_announced:
+    # Only a chat is told, and only if somebody there has asked: a follow-up comes unprompted.
+    is_unprompted = inputs and all("follow_up" in row.body for row in inputs)
+    if root.reply_to and not is_unprompted and not root.delay_announced:
         root.delay_announced = True
         replies.send(tx, root, "notice", DELAYED)
     run.delayed_since, run.updated_at = since, tx.now

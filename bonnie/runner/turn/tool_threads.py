@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from bonnie.errors import BonnieError, JournalUnavailable
 from bonnie.journal import Journal, Member
 from bonnie.redaction import describe
-from bonnie.store import runs
+from bonnie.store import abandoned_threads, runs
 from bonnie.store.records import LateResult
 from bonnie.store.runs import Job
 from bonnie.threads import Stop, Workers
@@ -41,6 +41,7 @@ class ToolThreads:
         self._workers = Workers("tool")
         self._changed = threading.Condition()
         self._abandoned: Counter[str] = Counter()  # by tool
+        self._reported = 0
 
     def start(self, call: RunningCall, tool: Callable[[], ToolOutput], on_end: Callable[[], None]) -> None:
         context = contextvars.copy_context()
@@ -69,6 +70,13 @@ class ToolThreads:
     def abandoned(self) -> int:
         with self._changed:
             return self._abandoned.total()
+
+    def report(self) -> None:
+        """Put the count of abandoned threads in the journal if it has changed, for the metrics."""
+        if (count := self.abandoned) != self._reported and self._member.is_alive():
+            with self._journal.transaction() as tx:
+                abandoned_threads.save(tx, self._member.id, count, self._journal.live_members(tx))
+            self._reported = count
 
     def refused_tools(self) -> Collection[str]:
         with self._changed:

@@ -50,6 +50,10 @@ class Actions:
             raise Conflict("That turn has ended, and another has begun. Look at the run again.")
         return way_back()
 
+    def cancel_follow_up(self, caller: Caller, run_id: str) -> str:
+        self._api.cancel_follow_up(caller, run_id, field("follow_up_id"))
+        return way_back()
+
     def settle_post(self, caller: Caller, number: int) -> str:
         if (action := field("do")) not in ("retry", "drop"):
             raise BadRequest("A post can be retried or dropped.")

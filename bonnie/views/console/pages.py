@@ -17,7 +17,7 @@ from bonnie.operations.settled import Settled, settled
 from bonnie.operations.trace import Filter, Trace
 from bonnie.runner.events.relays import leader_answers
 from bonnie.runner.state import questions
-from bonnie.store import inbox, outbox, runs, totals
+from bonnie.store import follow_ups, inbox, outbox, runs, totals
 from bonnie.store.records import last_seq
 from bonnie.store.runs import RunRow, RunState
 from bonnie.store.transaction import ReadTransaction
@@ -98,6 +98,7 @@ class Pages:
             heading, queued = listing.heading(db, run), inbox.queued(db, run_id, PAGE)
             stuck = outbox.stuck(db, run_id)
             delay = delay_of(db, row)
+            pending = [each.view() for each in follow_ups.of_run(db, run_id, PAGE)]
             asked_seq = last_seq(db, run_id, "suspend")
             children = [each.view() for each in runs.newest(db, limit=PAGE, parent_id=run_id)]
         self._api.require(caller, "read", run)  # an approver's right may have ended since the first look
@@ -113,6 +114,7 @@ class Pages:
             until=until,
             is_latest=until == row.seq,
             queued=queued,
+            follow_ups=pending,
             question=self._question(caller, row, asked_seq, heading),
             stuck=[steps.of_post(post, has_leader).verdict for post in stuck],
             children=[child for child in children if self._api.may(caller, "read", child)],

@@ -243,6 +243,8 @@ CREATE TABLE turn_totals (
     tool_errors bigint NOT NULL,
     cost double precision NOT NULL DEFAULT 0,
     unpriced_calls bigint NOT NULL DEFAULT 0,
+    tool_timeouts bigint NOT NULL DEFAULT 0,
+    late_results bigint NOT NULL DEFAULT 0,
     PRIMARY KEY (channel, state, bound)
 );
 
