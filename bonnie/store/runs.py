@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, cast
 from bonnie.errors import InvalidRunId, NotFound
 from bonnie.store import attachments, nats_tasks, records, totals
 from bonnie.store.records import Body, Question, StateChanged
-from bonnie.store.search import search_condition
+from bonnie.store.search import with_phrase, with_words
 from bonnie.store.transaction import ReadTransaction, Transaction, contains, dumps, loads
 from bonnie.values import Json, Run, Usage
 
@@ -318,7 +318,14 @@ def idle_roots(db: ReadTransaction, since: float, after: int, limit: int) -> lis
 
 
 def newest(
-    db: ReadTransaction, *, limit: int, before: int = 0, visible_to: str = "", search: str = "", **equal: str
+    db: ReadTransaction,
+    *,
+    limit: int,
+    before: int = 0,
+    visible_to: str = "",
+    search: str = "",
+    words: str = "",
+    **equal: str,
 ) -> list[RunRow]:
     """A page of runs. `visible_to` narrows to those that a principal owns or may be asked about.
 
@@ -331,10 +338,9 @@ def newest(
     if visible_to:
         conditions.append(f"(owner = ? OR {contains('question')})")
         parameters += [visible_to, dumps(visible_to)]
-    if search:
-        has_words, words = search_condition(search)
-        conditions.append(has_words)
-        parameters += words
+    for condition, values in filter(None, [search and with_phrase(search), words and with_words(words)]):
+        conditions.append(condition)
+        parameters += values
     where = " AND ".join([*conditions, "number < ?"])
     return select(db, f"{where} ORDER BY number DESC LIMIT ?", (*parameters, before, limit))
 

@@ -1,4 +1,4 @@
-"""Finds runs by words: in any order and in any case, in any script."""
+"""Finds runs by a phrase, or by words: in any order and in any case, in any script."""
 
 from typing import Any
 
@@ -17,7 +17,15 @@ def words(search: str) -> list[str]:
     return found
 
 
-def search_condition(search: str) -> tuple[str, list[Any]]:
+def with_phrase(phrase: str) -> tuple[str, list[Any]]:
+    """The run API's search, which is for the text as it is given, also within an ID."""
+    in_run = contains("lower(id || ' ' || address || ' ' || title || ' ' || response)", "lower(?)")
+    in_message = contains("lower(text)", "lower(?)")
+    where = f"({in_run} OR EXISTS (SELECT 1 FROM inputs WHERE run_id = runs.id AND {in_message}))"
+    return where, [searchable(phrase)] * 2
+
+
+def with_words(search: str) -> tuple[str, list[Any]]:
     """SQL over `runs`, with its parameters: every word is somewhere in the run."""
     conditions, parameters = ["1 = 1"], []
     for word in words(search):

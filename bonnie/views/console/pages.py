@@ -64,7 +64,8 @@ class Pages:
         chosen = {
             name: request.args.get(name, "").strip() for name in ("state", "channel", "search", "parent_id")
         }
-        found, after = self._api.page(caller, limit=PAGE, after=request.args.get("after", ""), **chosen)
+        filters = chosen | {"search": "", "words": chosen["search"]}
+        found, after = self._api.page(caller, limit=PAGE, after=request.args.get("after", ""), **filters)
         with self._journal.read() as db:
             rows = [(run, listing.heading(db, run), listing.gist(db, run, chosen["search"])) for run in found]
             # The totals are of everybody's runs.
