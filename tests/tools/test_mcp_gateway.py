@@ -1,10 +1,14 @@
 """What the model is told when the way to an MCP server fails. The server is the SDK's, behind a gateway."""
 
+import subprocess
+import threading
+
 import pytest
 import requests
 from hands_support import MCP_SERVER, mcp_over_http
 from support import until
 from werkzeug import Request, Response
+from werkzeug.serving import make_server
 
 from bonnie import MCP
 from bonnie.testing import call
@@ -90,3 +94,20 @@ def test_parallel_calls_share_a_server(serve, tmp_path):
     until(lambda: ledger.exists() and ledger.read_text().count("hang go") == 2)
     (tmp_path / "go").touch()
     assert api.settled(run_id)["response"] == "Both."
+
+
+@pytest.mark.slow
+def test_certificates_are_trusted_as_for_models(make_desk, tmp_path, monkeypatch, caplog):
+    name = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
+    files = ["-keyout", "key.pem", "-out", "certificate.pem"]
+    subprocess.run(["openssl", "req", "-x509", "-newkey", "ed25519", "-nodes", *name, *files], check=True)
+    with mcp_over_http(tmp_path) as url:
+        front = make_server("127.0.0.1", 0, Gateway(url), True, ssl_context=("certificate.pem", "key.pem"))
+        threading.Thread(target=front.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            assert MCP(f"https://127.0.0.1:{front.port}").tools() == ()
+            assert "CERTIFICATE_VERIFY_FAILED" in caplog.text
+            monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(tmp_path / "certificate.pem"))
+            assert make_desk(tools=[MCP(f"https://127.0.0.1:{front.port}")])("add", a=1) == "11"
+        finally:
+            front.shutdown()

@@ -28,6 +28,7 @@ from mcp_types import (
     ToolListChangedNotification,
 )
 
+from bonnie import tls
 from bonnie.errors import ToolError
 from bonnie.redaction import describe, scrub
 from bonnie.settings import for_system
@@ -243,9 +244,10 @@ class Connection:
                     ) in self._statuses:
                         self._statuses[key] = response.status_code
 
-        hooks = {"response": [note_refusal]}
+        hooks, headers = {"response": [note_refusal]}, self._endpoint.values
+        trusted = tls.ssl_context(tls.named_authorities())  # the same as for models
         async with (
-            httpx2.AsyncClient(headers=self._endpoint.values, timeout=None, event_hooks=hooks) as http,
+            httpx2.AsyncClient(headers=headers, verify=trusted, timeout=None, event_hooks=hooks) as http,
             streamable_http_client(self._endpoint.url, http_client=http) as streams,
         ):
             yield streams
