@@ -4,6 +4,7 @@ import json
 import re
 import threading
 import time
+import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -90,9 +91,15 @@ def faults(trial: Trial) -> Iterator[str]:
 def _misspelt(case: Case, trial: Trial) -> Iterator[str]:
     """A misspelt name under `not_called` would pass for ever."""
     named = {call.tool for part in case.parts for call in part.expect.not_called}
-    is_complete = trial.offered and "delegate" not in trial.offered  # a subagent's are seen only if it runs
-    for name in sorted(named - trial.offered) if is_complete and not case.principal else ():
-        yield f"`not_called` names {name}, but the agent has no such tool."
+    # A subagent's tools are seen only if it runs, and another caller may be offered others.
+    is_complete = trial.offered and "delegate" not in trial.offered and not trial.has_tools_by_caller
+    for name in sorted(named - trial.offered):
+        if is_complete or _letters(name) in map(_letters, trial.offered):
+            yield f"`not_called` names {name}, but the agent has no such tool."
+
+
+def _letters(name: str) -> str:
+    return "".join(filter(str.isalnum, unicodedata.normalize("NFKC", name).casefold()))
 
 
 def _unmet_actions(expect: Expect, exchanges: Sequence[Exchange]) -> Iterator[str]:

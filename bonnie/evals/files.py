@@ -56,6 +56,9 @@ _Dumper.add_representer(str, _Dumper.represent_str)
 
 def _read(path: Path) -> Iterator[Case]:
     text = read_text(path)
+    if pasted := re.search(r"^[ -]*(\w+:)?\xa0", text, re.MULTILINE):  # YAML takes it for a letter
+        line = text.count("\n", 0, pasted.end()) + 1
+        raise ConfigError(f"{path}, line {line}: replace the no-break space there with a plain one.")
     try:
         loader = yaml.BaseLoader(text)
         documents = []

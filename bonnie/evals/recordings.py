@@ -141,7 +141,7 @@ def _call(action: Action) -> Json:
 
 
 def _answer(action: Action) -> Json | None:
-    if (verdict := action.verdict) is None or verdict.verdict == "withdrawn":
+    if (verdict := action.verdict) is None or verdict.verdict in ("withdrawn", "edited"):
         return None
     if verdict.verdict == "answered":
         return {"to": _call(action), "text": verdict.text}

@@ -25,7 +25,6 @@ from bonnie.runner.runtime import Runtime
 from bonnie.store import runs
 from bonnie.tools.sandbox import Sandbox
 from bonnie.tools.skills import Skills
-from bonnie.tools.tool import Approval
 from bonnie.values import APP, Input, Principal, Run, new_id
 from bonnie.values import Answer as GivenAnswer
 
@@ -35,6 +34,7 @@ class Trial:
     exchanges: list[Exchange] = field(default_factory=list)  # one for each of the case's messages
     missing: list[str] = field(default_factory=list)  # the calls that had no result, and were not run
     offered: set[str] = field(default_factory=set)  # the names of the agent's tools
+    has_tools_by_caller: bool = False
     model: ChatModel | None = None
 
 
@@ -46,6 +46,7 @@ def play(
     trial = Trial(missing=stand_ins.missing)
     with TemporaryDirectory(prefix="bonnie-eval-") as folder, closing(Journal(Path(folder))) as journal:
         config = _TrialConfig(agent._mount_context.runtime.config, stand_ins, trial, Path(folder))
+        trial.has_tools_by_caller = callable(config.main.tools)
         if model:
             config.main = replace(config.main, model=resolve_model(model))
         player = _Player(Runtime(journal, config), case, stop or threading.Event())
@@ -82,9 +83,6 @@ class _TrialConfig(RunnerConfig):
                 self._real.tool_sets[key] = tool_set
         self.tool_sets.clear()
         return replace(resolved, tools=tools)
-
-    def approval_of(self, name: str, subagent_path: str, run: Run, principal: Principal) -> Approval | None:
-        return Approval()
 
     def _entries(self, profile: AgentProfile, run: Run, principal: Principal) -> list[Any]:
         entries = super()._entries(profile, run, principal)

@@ -7,7 +7,19 @@ from pathlib import Path
 import pytest
 from hands_support import MCP_SERVER, obey, order
 
-from bonnie import MCP, Approval, Destination, Price, Sandbox, Schedule, Slack, Subagent, evals, tool
+from bonnie import (
+    MCP,
+    Approval,
+    Destination,
+    Price,
+    Sandbox,
+    Schedule,
+    Slack,
+    Subagent,
+    ToolContext,
+    evals,
+    tool,
+)
 from bonnie.errors import ModelError, ModelUnavailable
 from bonnie.testing import ScriptedModel, call
 from bonnie.testing.platforms import FakeSlack
@@ -18,7 +30,7 @@ def look_up(order_id: str, full: bool = False) -> str:
     return "real"
 
 
-@tool(approval=Approval(approvers=["slack:U1"], allow_self=False, when=lambda given: given["cents"] > 100))
+@tool(approval=Approval(approvers=["slack-group:S1"], count=2, when=lambda given: given["cents"] > 100))
 def refund(cents: int) -> str:
     Path("ran").touch()
     return "real"
@@ -105,6 +117,22 @@ def test_what_cannot_be_checked_does_not_pass(attempt):
     assert missing == 'There is no result for look_up({"order_id": "8"}), so it was not run.'
     assert "message 2 failed" in failed and "(refused)" in refused and "price" in unpriced
     assert not Path("ran").exists()
+
+
+def test_a_tool_that_this_caller_lacks_may_be_barred_but_not_misspelt(attempt):
+    case = {"messages": "Hi", "expect": {"not_called": ["refund", "Look-up."]}}
+    (failure,) = attempt(case, "Hello.", tools=lambda run, principal: [look_up]).failures
+    assert "names Look-up." in failure
+
+
+def test_no_follow_up_is_kept_or_fired(attempt):
+    def remind(ctx: ToolContext):
+        ctx.follow_up("Again", after=0)
+
+    case = {"messages": [order("remind"), order("set_follow_up", text="a", seconds=0)], "real": "remind"}
+    outcome = attempt(case, obey, tools=[remind], follow_ups=True)
+    assert [(each.text, each.steps) for each in outcome.exchanges] == [(text, 2) for text in case["messages"]]
+    assert "no result for set_follow_up" in outcome.failures[0] and not Path("journal").exists()
 
 
 def test_results_go_by_arguments_and_then_in_turn(attempt):

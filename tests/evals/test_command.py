@@ -91,7 +91,9 @@ def test_a_new_project_has_a_case_and_every_report():
     assert "evals/bad.yaml, line 2" in run("eval", code=2)
 
 
-def test_a_conversation_is_recorded_whole(make_agent):
+@pytest.mark.parametrize("database", ["sqlite", pytest.param("postgres", marks=pytest.mark.slow)])
+def test_a_conversation_is_recorded_whole(make_agent, request, database):
+    where = "journal" if database == "sqlite" else request.getfixturevalue("postgres").url()
     calls = []
 
     @tool(approval=True)
@@ -102,7 +104,7 @@ def test_a_conversation_is_recorded_whole(make_agent):
     def tools(run, principal):
         return [Subagent("clerk", instructions="", tools=[pay])] if principal.attributes["staff"] else []
 
-    agent = make_agent(obey, tools=tools)
+    agent = make_agent(obey, tools=tools, journal=where)
     desk = agent.at("desk", principal=Principal("shop", "user", "7", {"staff": True}))
     for cents, answer in [(1, desk.approve), (2, desk.reject)]:
         answer(desk.send(order("delegate", agent="clerk", task=order("pay", cents=cents))).suspend, "Noted")
@@ -110,7 +112,6 @@ def test_a_conversation_is_recorded_whole(make_agent):
     asked = desk.send(order("ask_human", question="Which?"), files=[File("a.txt", "text/plain", b"a")])
     run_id = desk.respond(asked.suspend, "007").id
 
-    where = agent._journal.backend.url if agent._journal.is_shared else "journal"
     bonnie("eval", "record", run_id, "-o", "case.yaml", "--journal", where)
     (case,), (recording,) = evals.load("case.yaml"), recordings.newest(agent._journal, 5)
     assert Path("case.yaml").read_text() == files.dump(recording.case)

@@ -33,6 +33,7 @@ def load(text):
         ("messages: hi\ntools:\n  refund: {paid: true}", 3, "`returns`"),
         ("messages:\n  text: hi\n  files: none.png", 3, "none.png cannot be read"),
         ("messages: hi\ntools: {a: b}\nreal: a", 1, "both"),
+        ("messages:\n  - text:\xa0hi", 2, "no-break space"),
         ("messages: &a [*a]", 1, "too deep"),
     ],
 )
