@@ -62,14 +62,15 @@ def recipe(host):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("host", hosts.HOSTS)
-def test_a_stop_lets_a_running_tool_finish(gunicorn, host):
+def test_a_stop_lets_a_running_tool_finish(gunicorn, postgres, host):
     bonnie("init", "--host", host)
     with open("gunicorn.conf.py", "a") as settings:
         settings.write(
             "when_ready = lambda server: print('grace', server.cfg.graceful_timeout, flush=True)\n"
         )
     command, seconds = recipe(host)
-    server = gunicorn(APP, env={"PATH": f"{BIN}:{os.environ['PATH']}", "PORT": "0", "DATABASE_URL": "kept"})
+    database = {"DATABASE_URL" if host == "heroku" else "BONNIE_JOURNAL": postgres.url()}
+    server = gunicorn(APP, env={"PATH": f"{BIN}:{os.environ['PATH']}", "PORT": "0"} | database)
     server.command = ["sh", "-c", command.partition(" --bind")[0] + " --bind 127.0.0.1:0"]
     api = server.start()
     assert int(server.log.partition("grace ")[2].split()[0]) < seconds
@@ -83,7 +84,7 @@ def test_a_stop_lets_a_running_tool_finish(gunicorn, host):
         assert server.process.wait(20) == 0
     assert server.start().settled(run_id)["response"] == "Paid."
     assert Path("paid").read_text() == "once"
-    assert Path("kept").exists() == (host == "heroku")
+    assert not Path(".bonnie").exists()
 
 
 def test_a_platform_is_added_to_a_project_and_nothing_else():
