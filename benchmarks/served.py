@@ -28,8 +28,10 @@ from loads.rig import percentile
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
+from databases import Cluster
+
 DELTAS = 100
-DATABASES = ("sqlite",)
+DATABASES = ("sqlite", "postgres")
 
 
 async def bonnie_deltas(session, text):
@@ -145,7 +147,8 @@ def main():
     for database in options.databases:
         with ExitStack() as stack:
             model_url = stack.enter_context(processes.instant_model(DELTAS))
-            url = ""
+            cluster = stack.enter_context(Cluster(fsync="on")) if database == "postgres" else None
+            url = cluster.url().partition("?")[0] if cluster else ""
             servers = {name: stack.enter_context(served(name, model_url, url)) for name in READERS}
             for row in rows(servers, options):
                 print(f"| {database} | {row} |", flush=True)

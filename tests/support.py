@@ -150,8 +150,8 @@ class Gunicorn:
         return Api(self.url, token)
 
     def owner_pids(self):
-        """Each process that has owned the journal, in order."""
-        return [int(pid) for pid in re.findall(r"\[(\d+)\] \[INFO\] This process owns", self.log)]
+        """Each process that has led the journal, in order."""
+        return [int(pid) for pid in re.findall(r"\[(\d+)\] \[INFO\] This process leads", self.log)]
 
     def kill(self):
         """kill -9 for the master and every worker."""
