@@ -63,13 +63,7 @@ class RemoteModel:
             return self._reducing(prompt, progress, stop)
         except ProviderError as first:
             error = first
-        # LM Studio gives an empty reply to a prompt that is too long.
-        is_silent_overflow = (
-            error.kind == "empty"
-            and self.endpoint.provider in SELF_HOSTED
-            and trials.size(prompt) > MIN_SILENT_OVERFLOW_CHARS
-        )
-        if error.kind not in ("content", "size", "opaque") and not is_silent_overflow:
+        if not self._may_blame_the_prompt(error, prompt):
             raise error
         short, accepts = trials.shortened(prompt), partial(self._accepts, stop=stop)
         if short is not prompt and accepts(short):
@@ -80,6 +74,13 @@ class RemoteModel:
         self._adapter.refused_schemas |= set(names)
         progress("retry", f"{self.name}: {error}")
         return self._reducing(prompt, progress, stop)
+
+    def _may_blame_the_prompt(self, error: ProviderError, prompt: Prompt) -> bool:
+        if error.kind == "empty":  # LM Studio's answer to a prompt that is too long
+            return self.endpoint.provider in SELF_HOSTED and trials.size(prompt) > MIN_SILENT_OVERFLOW_CHARS
+        if error.kind == "filtered":  # a reply that was withheld has no error body, and is left at that
+            return bool(error.body) and any(message.role == "assistant" for message in prompt.messages)
+        return error.kind in ("content", "size", "opaque")
 
     def _accepts(self, prompt: Prompt, stop: Stop) -> bool:
         """Whether the provider begins to answer. The reply is not read any further."""

@@ -151,3 +151,12 @@ def test_a_passage_that_a_filter_refuses_is_left_out_of_the_summary(provider, ma
     desk.compact()
     assert all(text in json.dumps(fake.bodies) for text in ("I am Ada", "Last words"))
     assert desk.send("More").response == "Done."
+
+
+def test_a_reply_that_the_filter_refuses_to_read_again_is_summarised_away(name, provider, make_agent):
+    fake = provider(name, "Fine. " * 200 + "A rude word.")
+    fake.rule = lambda body: "rude" in json.dumps(body) and error(400, "Filtered.", code="content_filter")
+    desk = make_agent(model=fake.model).at("desk")
+    desk.send("Talk")
+    assert desk.send("More").response == "Done."
+    assert "[summary]" in fake.last
