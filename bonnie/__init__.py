@@ -18,9 +18,13 @@ if TYPE_CHECKING:
     from bonnie.cron import Schedule as Schedule
     from bonnie.errors import BonnieError as BonnieError
     from bonnie.errors import ConfigError as ConfigError
+    from bonnie.errors import Declined as Declined
     from bonnie.errors import ToolError as ToolError
     from bonnie.errors import TurnFailed as TurnFailed
     from bonnie.errors import Unauthenticated as Unauthenticated
+    from bonnie.guards import Budget as Budget
+    from bonnie.guards import Guard as Guard
+    from bonnie.guards import RateLimit as RateLimit
     from bonnie.models import Model as Model
     from bonnie.models.prices import Price as Price
     from bonnie.nats.api.channel import NatsApi as NatsApi
@@ -53,10 +57,12 @@ _MODULES = {
     "Approval": "tools.tool",
     "Bonnie": "agent",
     "BonnieError": "errors",
+    "Budget": "guards",
     "Channel": "views.chat",
     "Client": "client",
     "ConfigError": "errors",
     "Conversation": "client.conversation",
+    "Declined": "errors",
     "Destination": "values",
     "Discord": "views.discord",
     "Dispatch": "cron",
@@ -64,6 +70,7 @@ _MODULES = {
     "File": "values",
     "Fire": "cron",
     "GitHub": "views.github",
+    "Guard": "guards",
     "Limits": "values",
     "MCP": "tools.mcp",
     "Model": "models",
@@ -73,6 +80,7 @@ _MODULES = {
     "NatsTransport": "nats.api.transport",
     "Price": "models.prices",
     "Principal": "values",
+    "RateLimit": "guards",
     "Run": "values",
     "Sandbox": "tools.sandbox",
     "Schedule": "cron",

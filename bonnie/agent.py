@@ -20,6 +20,7 @@ from bonnie import gunicorn, logs, settings
 from bonnie.api import RunApi
 from bonnie.auth import Authenticator, Authorize, bearer_token
 from bonnie.errors import ConfigError
+from bonnie.guards import Guard
 from bonnie.journal import Journal
 from bonnie.models import ModelChoice, resolve_model
 from bonnie.models.prices import Price, Prices
@@ -79,6 +80,7 @@ class Bonnie:
         limits: Limits | Callable[[Run, Principal], Limits] | None = None,
         before_model: Callable[[Run, Principal], str | None] | None = None,
         on_usage: Callable[[Run, Principal, Usage], object] | None = None,
+        guards: Iterable[Guard] = (),
         prices: Mapping[str, Price] | None = None,
         console: bool = False,
     ) -> None:
@@ -103,6 +105,7 @@ class Bonnie:
             built_in.append(sandbox)
         self._human_input = human_input
         self._subagent_profile = lru_cache(maxsize=256)(self._profile_of)
+        self._models: list[ChatModel] = []  # of the agent and its subagents
         self._profile = self._main_profile(model, instructions, tools, built_in)
         setup = RunnerConfig(
             main=self._profile,
@@ -111,9 +114,12 @@ class Bonnie:
             workspaces=sandbox,
             before_model=before_model,
             on_usage=on_usage,
+            guard_list=guards,
             prices=Prices(prices),
             app_context=self._app_context,
         )
+        for each in self._models:
+            setup.require_price(each)
         runtime = Runtime(book, setup)
         runtime.services["approvers"] = Refresher(runtime)
         runtime.leader_jobs += follow_up_rules.leader_jobs(runtime.journal, setup.limits.inbox)
@@ -194,8 +200,10 @@ class Bonnie:
             principal=principal,
             reply_to=channel.checked(destination),
         )
+        given = runtime.input_guards.check(given)
         with runtime.journal.transaction() as tx:
-            admitted = runtime.hand_off(tx, given, opens_thread=channel.opens_threads, root_text=scrub(text))
+            root_text = scrub(given.text)
+            admitted = runtime.hand_off(tx, given, opens_thread=channel.opens_threads, root_text=root_text)
         return self._mount_context.api.view(admitted.run_id)
 
     def signal(self, key: str, data: Any = None, *, idempotency_key: str = "") -> str:
@@ -232,6 +240,8 @@ class Bonnie:
 
     def _checked(self, profile: AgentProfile, seen: tuple[Subagent, ...] = ()) -> AgentProfile:
         """Find the mistakes in an agent and its subagents now, and not in some later turn."""
+        if isinstance(profile.model, ChatModel):  # and not a function that chooses one
+            self._models.append(profile.model)
         entries = [*(() if callable(profile.tools) else profile.tools), *profile.built_in]
         for sandbox in (entry for entry in entries if hasattr(entry, "attach")):
             sandbox.attach(
@@ -390,6 +400,7 @@ _agents: weakref.WeakSet[Bonnie] = weakref.WeakSet()
 def _forget_threads() -> None:
     for agent in _agents:
         agent._node.reset()
+        agent._mount_context.runtime.config.guards.reset()
 
 
 def _stop_all() -> None:

@@ -149,6 +149,7 @@ class RunApi:
             return self.runtime.admit(given)
         while True:
             judged = self._bound(caller, given.address, "send")
+            given = self.runtime.input_guards.check(given)
             with self.journal.transaction() as tx:
                 # The rule judged one run; the message must not reach another that took its place.
                 now = runs.at(tx, given.address)
@@ -346,6 +347,7 @@ class RunApi:
             key=request_id and _key("submission", run_id, request_id),
             trace=trace,
         )
+        given = self.runtime.input_guards.check(given)
         with self.journal.transaction() as tx:
             runs.get(tx, run_id)
             row = inbox.find(tx, run_id, admit(tx, given, self.runtime.config.limits).input_id)
@@ -373,6 +375,10 @@ class RunApi:
     ) -> Child:
         self._guard(caller, run_id, "send")
         given = Input(channel=caller.channel, text=text, policy="", principal=caller.principal)
+        with self.journal.read() as db:
+            is_repeat = runs.find(db, children.id_for(run_id, key)) is not None
+        if not is_repeat:
+            given = self.runtime.input_guards.check(replace(given, run_id=run_id))
         with self.journal.transaction() as tx:
             inbox.require_room(tx, self.runtime.config.limits.inbox)
             refuse_subagent(parent := runs.get(tx, run_id))
@@ -410,8 +416,9 @@ class RunApi:
                 raise Unauthenticated("The agent's trigger_authorizer refuses this caller for this signal.")
             self.require(caller, "send", None)
         key = signal.idempotency_key and _key("signal", who.name, signal.key, signal.idempotency_key)
+        data = self.runtime.input_guards.check_signal(caller.channel, who, scrub(signal.json))
         with self.journal.transaction() as tx:
-            return follow_up_rules.signal(tx, signal.key, scrub(signal.json), key)
+            return follow_up_rules.signal(tx, signal.key, data, key)
 
 
 def _key(*parts: str) -> str:

@@ -83,6 +83,18 @@ class TooLarge(BonnieError):
     code, status = "too_large", 413
 
 
+class Declined(BonnieError):
+    """A guard's refusal, in words for the sender. With `retry_after`, in seconds, it is a 429."""
+
+    code, status = "declined", 422
+
+    def __init__(self, text: str = "", retry_after: float | None = None, *, run_id: str = "") -> None:
+        super().__init__(str(text).strip() or "This was declined.", run_id=run_id)
+        self.retry_after = None if retry_after is None else max(0.0, min(float(retry_after), 1e9))
+        if retry_after is not None:
+            self.status = 429
+
+
 class TurnFailed(BonnieError):
     """The turn ended in failure. `run_id` names the run, which takes further messages."""
 

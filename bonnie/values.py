@@ -281,6 +281,8 @@ class Input:
     request_id: str = ""
     trace: Json | None = None
     task_id: str = ""
+    message_id: str = ""  # a browser's own ID for it, which the web chat's history gives back
+    is_checked: bool = False  # the guards have seen it
     redelivered_by_broker: bool = False  # a new leader leaves its turn until it is released
 
 

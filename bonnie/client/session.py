@@ -12,7 +12,7 @@ from requests.adapters import BaseAdapter, HTTPAdapter
 from urllib3.exceptions import ConnectTimeoutError
 from urllib3.exceptions import HTTPError as TransferError
 
-from bonnie.errors import BadRequest, BonnieError, ConfigError, Unavailable
+from bonnie.errors import BadRequest, BonnieError, ConfigError, Declined, Unavailable
 from bonnie.values import Json
 
 PREFIX = "/bonnie/v1"
@@ -161,6 +161,8 @@ class ApiSession:
             return self.unexpected(f"a redirect to {location}" if location else f"status {status}")
         error = BonnieError.by_code.get(code, BonnieError)(message, run_id=run_id)
         error.code, error.status = code, status
+        if isinstance(error, Declined) and (seconds := response.headers.get("Retry-After", "")).isdecimal():
+            error.retry_after = float(seconds)
         return error
 
     def _failure(self, error: BaseException, method: str) -> BonnieError:

@@ -11,7 +11,16 @@ from bonnie.operations.wording import dollars, duration, excerpt, plural
 from bonnie.store import follow_ups, inbox, outbox
 from bonnie.store.inbox import InputRow
 from bonnie.store.outbox import Post
-from bonnie.store.records import CallTimedOut, LateResult, Question, Record, TurnDeferred, last_of, turn_marks
+from bonnie.store.records import (
+    CallTimedOut,
+    LateResult,
+    Question,
+    Record,
+    TurnDeferred,
+    declines,
+    last_of,
+    turn_marks,
+)
 from bonnie.store.rejections import Rejection
 from bonnie.store.runs import RunRow
 from bonnie.store.transaction import ReadTransaction
@@ -22,6 +31,7 @@ PROBLEMS = (
     "undelivered",
     "retrying",
     "refused",
+    "declined",
     "ignored",
     "failed",
     "stalled",
@@ -146,8 +156,10 @@ def of_input(db: ReadTransaction, row: InputRow, run: RunRow, has_leader: bool) 
         later = [*_question(row, marks), *_deliveries(db, posts, has_leader)]
         pending = follow_ups.of_turn(db, run.id, turn_id, MAX_FOLLOW_UPS_SHOWN)
         was_set = [Step(each.created_at, "follow-up", when_due(each.view())) for each in pending]
+        began, ended = _turn(row, marks), _ending(row)
+        declined = map(_declined, declines(db, run.id, turn_id))
         steps += [
-            *sorted([*_turn(row, marks), *was_set], key=lambda step: step.time),
+            *sorted([*began, *declined, *was_set, *ended], key=lambda step: step.time),
             *sorted(later, key=lambda step: step.time),
         ]
         if "question" in row.outcome and run.turn_id != turn_id:
@@ -190,6 +202,12 @@ def _opening(db: ReadTransaction, row: InputRow, has_leader: bool) -> list[Step]
     return [_delivery(post, has_leader) for post in outbox.stuck(db, row.run_id) if post.kind == "root"]
 
 
+def _declined(record: Record) -> Step:
+    return Step(
+        record.time, "declined", f"The guard {record.data['guard']} declined {record.data['subject']}."
+    )
+
+
 def _progress(db: ReadTransaction, row: InputRow, run: RunRow, has_leader: bool) -> Step:
     if run.question:
         return Step(row.created_at, "waiting", f"Queued behind a question. {asked_of(run.question)}")
@@ -224,8 +242,11 @@ def _turn(row: InputRow, marks: Sequence[Record]) -> Iterator[Step]:
         began_at, "ran", f"{duration(ended_at - began_at)}, {plural(spent.total_tokens, 'token')}{cost}"
     )
     yield from _troubles(marks, began_at, ended_at)
-    if outcome["state"] != "waiting":
-        yield Step(ended_at, outcome["state"], outcome.get("error", ""))
+
+
+def _ending(row: InputRow) -> Iterator[Step]:
+    if (outcome := row.outcome or {})["state"] != "waiting":
+        yield Step(row.ended_at or 0, outcome["state"], outcome.get("error", ""))
 
 
 def _troubles(marks: Sequence[Record], began_at: float, ended_at: float) -> Iterator[Step]:

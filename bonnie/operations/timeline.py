@@ -133,7 +133,8 @@ def items(records: Sequence[Record]) -> list[Item]:
             case HistoryCleared():
                 found.append(item)
             case HistoryCompacted():
-                found.append(replace(item, text=body.summary, author=body.model, usage=Usage(*body.usage)))
+                summary = "(withheld)" if body.is_hidden else body.summary
+                found.append(replace(item, text=summary, author=body.model, usage=Usage(*body.usage)))
             case _:
                 calls.apply(body, record.time)
     return found

@@ -4,15 +4,17 @@ import inspect
 import logging
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import InitVar, dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
 from bonnie.errors import ConfigError
+from bonnie.guards import Guard
 from bonnie.models import Model, resolve_model
 from bonnie.models.prices import Prices
 from bonnie.protocols import ChatModel, Source, ToolSpec, Workspaces
 from bonnie.redaction import safe_traceback, scrub
+from bonnie.runner.guards import Guards
 from bonnie.threads import ending_forks
 from bonnie.tools.function import from_function
 from bonnie.tools.subagent import Subagent, delegate_tool
@@ -72,6 +74,7 @@ class RunnerConfig:
     workspaces: Workspaces | None = None
     before_model: Callable[[Run, Principal], str | None] | None = None
     on_usage: Callable[[Run, Principal, Usage], object] | None = None
+    guard_list: InitVar[Iterable[Guard]] = ()
     prices: Prices = field(default_factory=Prices)
     redelivery_seconds: float = 300  # how long a new leader holds a broker's turn
     # Entered around each call of the host's code.
@@ -80,10 +83,23 @@ class RunnerConfig:
     tool_observers: list[Callable[[ToolExecution], AbstractContextManager[Any]]] = field(default_factory=list)
     tool_sets: dict[int, ToolSet] = field(default_factory=dict)  # those used so far, to be closed
 
+    def __post_init__(self, guard_list: Iterable[Guard]) -> None:
+        self.guards = Guards(guard_list, self.call_user_code)
+
     @property
     def differs_by_caller(self) -> bool:
         chosen = (self.main.tools, self.main.instructions, self.limits.for_turn, self.before_model)
-        return any(map(callable, (*chosen, self.main.model)))
+        return any(map(callable, (*chosen, self.main.model))) or self.guards.acts_in_turns
+
+    def require_price(self, model: ChatModel) -> None:
+        """A budget in dollars would never be used up by a model without a price."""
+        if any("dollars" in budget.allowances for budget in self.guards.budgets):
+            for each in getattr(model, "models", [model]):  # its fallbacks too
+                if self.prices.cost(each.name, Usage(1000, 1000)) is None:
+                    raise ConfigError(
+                        f"Budget(dollars=) needs the price of {each.name}, which is unknown. Give it in"
+                        " prices=, or install the extra `prices` for list prices, or budget in tokens."
+                    )
 
     def call_user_code(self, function: Callable[..., Any], *arguments: Any) -> Any:
         with self.app_context(), ending_forks():

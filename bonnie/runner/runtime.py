@@ -13,6 +13,7 @@ from bonnie.runner.config import RunnerConfig
 from bonnie.runner.events.bus import EventBus
 from bonnie.runner.executor import Executor
 from bonnie.runner.health import Health
+from bonnie.runner.input_guards import FORGET_EVERY_SECONDS, InputGuards
 from bonnie.runner.state.admission import Admitted, admit
 from bonnie.store import inbox, outbox, runs
 from bonnie.store.transaction import Transaction
@@ -32,13 +33,17 @@ class Runtime:
         self.leader_jobs: list[tuple[float, Callable[[], object]]] = []  # each with its interval in seconds
         self.executor: Executor | None = None  # while this process is a member of the journal
         self.health = Health(journal)
+        self.input_guards = InputGuards(journal, config.guards)
+        if config.guards.quotas:
+            self.leader_jobs.append((FORGET_EVERY_SECONDS, self.input_guards.forget_expired))
         journal.on_commit = self.bus.notify
 
     def is_executing(self, run_id: str) -> bool:
         return (executor := self.executor) is not None and executor.is_executing(run_id)
 
     def admit(self, given: Input) -> Admitted:
-        """Returns once the input is on disk, and not before."""
+        """Returns once the input is on disk, and not before. The guards see it first."""
+        given = self.input_guards.check(given)
         with self.journal.transaction() as tx:
             return admit(tx, given, self.config.limits)
 

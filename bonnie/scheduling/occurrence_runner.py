@@ -4,10 +4,11 @@ import logging
 import threading
 from collections import Counter
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from bonnie.errors import BadRequest, BonnieError, Unavailable
+from bonnie.errors import BadRequest, BonnieError, Declined, Unavailable
 from bonnie.redaction import describe, safe_traceback, scrub
 from bonnie.runner.runtime import Runtime
 from bonnie.runner.state.admission import admit
@@ -120,7 +121,8 @@ class OccurrenceRunner:
         if len(placed) > (room := self._runtime.config.limits.inbox):  # no wait would make room for them
             return f"There are {len(placed)} dispatches, and the inbox holds {room}."
         try:
-            self._retry_until_saved(fire, partial(self._save_work, schedule, placed))
+            passed = self._guarded(fire, placed)
+            self._retry_until_saved(fire, partial(self._save_work, schedule, passed, bool(placed)))
         except Unavailable:
             raise
         except Exception as error:
@@ -136,29 +138,41 @@ class OccurrenceRunner:
             raise BadRequest(f"Dispatch {dispatch.key}: {error}") from None
         return replace(dispatch, destination=destination), opens_thread
 
+    def _guarded(self, fire: Fire, placed: list[tuple[Dispatch, bool]]) -> list[tuple[Dispatch, bool]]:
+        """The dispatches as the guards leave them. One that they decline is left out, and is in the trace."""
+        passed = []
+        for dispatch, opens_thread in placed:
+            with suppress(Declined):
+                given = self._runtime.input_guards.check(_as_input(fire, dispatch))
+                passed.append(
+                    (
+                        replace(dispatch, text=given.text, context=given.context, title=given.title),
+                        opens_thread,
+                    )
+                )
+        return passed
+
     def _save_work(
-        self, schedule: Schedule, placed: list[tuple[Dispatch, bool]], tx: Transaction, saved: Occurrence
+        self,
+        schedule: Schedule,
+        placed: list[tuple[Dispatch, bool]],
+        had_any: bool,
+        tx: Transaction,
+        saved: Occurrence,
     ) -> Occurrence:
         if saved.prepared:  # by a commit that seemed to fail
             return saved
         if schedule.run is not None:
             return replace(saved, prepared=True, state="completed")
         if not placed:
-            return replace(saved, prepared=True, state="skipped", error="prepare returned no dispatches.")
+            reason = "A guard declined its work." if had_any else "prepare returned no dispatches."
+            return replace(saved, prepared=True, state="skipped", error=reason)
         work = [self._admit(tx, saved.fire, *each) for each in placed]
         return replace(saved, prepared=True, state="running", work=work)
 
     def _admit(self, tx: Transaction, fire: Fire, dispatch: Dispatch, opens_thread: bool) -> Work:
-        dispatch_id = derived_id(f"{fire.id}/{dispatch.key}", fire.scheduled_at)
-        given = Input(
-            channel="schedule",
-            text=dispatch.text,
-            context=dispatch.context,
-            title=dispatch.title or fire.name,
-            principal=dispatch.principal,
-            reply_to=dispatch.destination,
-            key=f"schedule:{dispatch_id}",
-        )
+        dispatch_id = _dispatch_id(fire, dispatch)
+        given = _as_input(fire, dispatch)
         if dispatch.destination is None:
             admitted = admit(tx, replace(given, new_run_id=dispatch_id), self._runtime.config.limits)
         else:
@@ -171,3 +185,19 @@ class OccurrenceRunner:
             runs.get(tx, admitted.run_id).seq,
             dispatch.destination.to_json() if dispatch.destination else None,
         )
+
+
+def _dispatch_id(fire: Fire, dispatch: Dispatch) -> str:
+    return derived_id(f"{fire.id}/{dispatch.key}", fire.scheduled_at)
+
+
+def _as_input(fire: Fire, dispatch: Dispatch) -> Input:
+    return Input(
+        channel="schedule",
+        text=dispatch.text,
+        context=dispatch.context,
+        title=dispatch.title or fire.name,
+        principal=dispatch.principal,
+        reply_to=dispatch.destination,
+        key=f"schedule:{_dispatch_id(fire, dispatch)}",
+    )

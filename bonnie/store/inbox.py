@@ -77,6 +77,7 @@ def prepare(
         request_id=given.request_id,
         trace=given.trace,
         task_id=given.task_id,
+        message_id=given.message_id,
         caller_waits=given.caller_waits,
         from_broker=given.redelivered_by_broker,
     )

@@ -68,6 +68,7 @@ class UserMessage(Body):
     fetch: Json | None = None  # what `channel` is yet to download for it
     channel: str = ""
     by: str = ""  # the sender of a steer
+    message_id: str = ""  # if a web chat's customer wrote it
     repair: int = 0  # 1 if Bonnie wrote it, to ask for a reply that fits the output schema
 
 
@@ -230,6 +231,7 @@ class Verdict(Body):
     earlier_votes: Sequence[Json] = ()  # those that count with this one
     changes: Json | None = None  # what the approver edited
     arguments: Json | None = None  # all of them, after that edit
+    message_id: str = ""  # if a web chat's customer typed it
 
     @property
     def principal(self) -> Principal:
@@ -238,6 +240,16 @@ class Verdict(Body):
     @property
     def votes(self) -> list[Json]:
         return [*self.earlier_votes, Vote(self.by, groups=self.groups).to_json()]
+
+
+@dataclass(frozen=True)
+class DeclinedByGuard(Body):
+    """For the trace, ahead of the reply or result that holds the guard's words."""
+
+    TYPE = "declined"
+    guard: str
+    subject: str  # what it declined, in words: "the reply", "a tool call"
+    call: str = ""
 
 
 @dataclass(frozen=True)
@@ -276,6 +288,7 @@ class HistoryCompacted(Body):
     through: int
     usage: Sequence[Any] = ()
     model: str = ""
+    is_hidden: bool = False  # from people, because the guards that check replies have not seen it
 
 
 class Record(NamedTuple):
@@ -333,6 +346,10 @@ def of_latest_turn(db: ReadTransaction, run_id: str) -> list[Record]:
 def runs_with_verdicts(db: ReadTransaction, since: float) -> list[str]:
     query = "SELECT DISTINCT run_id FROM records WHERE type IN ('vote', 'resume') AND time >= ?"
     return [run_id for (run_id,) in db.all(query, (since,))]
+
+
+def declines(db: ReadTransaction, run_id: str, turn_id: str) -> list[Record]:
+    return _select(db, "run_id = ? AND type = 'declined' AND turn_id = ?", (run_id, turn_id))
 
 
 def last_seq(db: ReadTransaction, run_id: str, record_type: str) -> int:

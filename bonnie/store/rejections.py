@@ -34,7 +34,7 @@ class Rejection:
 def note(
     tx: Transaction,
     channel: str,
-    outcome: Literal["refused", "ignored"],
+    outcome: Literal["refused", "ignored", "declined"],
     reason: str,
     *,
     address: str = "",

@@ -345,6 +345,12 @@ def newest(
     return select(db, f"{where} ORDER BY number DESC LIMIT ?", (*parameters, before, limit))
 
 
+def latest_of_owner(db: ReadTransaction, owner: str, channel: str, limit: int) -> list[RunRow]:
+    """A principal's open conversations on a channel, the most recently active first."""
+    where = "owner = ? AND channel = ? AND parent_id IS NULL AND state != 'retired'"
+    return select(db, f"{where} ORDER BY updated_at DESC LIMIT ?", (owner, channel, limit))
+
+
 def count_by_state(db: ReadTransaction) -> dict[str, int]:
     return dict(db.all("SELECT state, count(*) FROM runs GROUP BY state"))
 

@@ -8,6 +8,7 @@ from bonnie.store.records import (
     Body,
     CallResult,
     CallTimedOut,
+    DeclinedByGuard,
     HistoryCompacted,
     LateResult,
     ModelReply,
@@ -73,14 +74,16 @@ def count(tx: Transaction, channel: str, run_id: str, seq: int, body: Body) -> N
 
 def _of_turn(tx: Transaction, channel: str, run_id: str, seq: int, state: str) -> Totals:
     """Cancelling a parked run ends no turn: it has no `turn` record, so only its calls count."""
-    starts, spent, errors = [], [], []
+    starts, spent, errors, declined = [], [], [], set()
     for record in read_records(tx, run_id, _previous_rest(tx, run_id, seq), seq):
         match record.body:
             case TurnBegan():
                 starts.append(record.time)
             case ModelReply(usage=usage):
                 spent.append(Usage(*usage))
-            case CallResult(error=error):
+            case DeclinedByGuard(call=call):
+                declined.add(call)
+            case CallResult(call=call, error=error) if not (error and call in declined):
                 errors.append(error)
     seconds = max(0.0, tx.now - min(starts, default=tx.now))
     bound = next(bound for bound in BOUNDS if seconds <= bound)

@@ -142,6 +142,7 @@ class ToolOutput:
     files: Sequence[File] = ()  # for the model
     attached: Sequence[File] = ()  # for the person
     is_lost: bool = False  # no answer came from a remote tool, so `on_crash` decides what follows
+    declined_by: str = ""  # the guard whose words are in `text`
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

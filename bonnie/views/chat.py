@@ -17,6 +17,7 @@ from bonnie.errors import (
     BonnieError,
     ConfigError,
     Conflict,
+    Declined,
     Forbidden,
     NotFound,
     Overloaded,
@@ -32,8 +33,8 @@ from bonnie.platforms.payload import Payload
 from bonnie.redaction import safe_traceback
 from bonnie.runner import approvers
 from bonnie.runner.state import lifecycle, typed_answers
-from bonnie.runner.state.admission import Admitted, answered_question
-from bonnie.runner.state.chat import STALE, ChatAdmission, QuestionInFlight
+from bonnie.runner.state.admission import CONTROLS, Admitted, answered_question
+from bonnie.runner.state.chat import STALE, Arrival, ChatAdmission, QuestionInFlight
 from bonnie.runner.typing_indicator import TypingIndicator
 from bonnie.store import outbox, rejections, runs
 from bonnie.store.transaction import Transaction
@@ -186,7 +187,7 @@ class Channel(Platform):
 
         def admit(wait_for_receipt: bool) -> Admitted:
             with self.runtime.journal.transaction(urgent=True) as tx:
-                admitted = self._admission.hear(tx, heard, sender, arrival, wait_for_receipt)
+                admitted = self._admission.hear(tx, checked, sender, arrival, wait_for_receipt)
                 if also and admitted.outcome not in ("duplicate", "refused"):
                     also(tx)
             return admitted
@@ -202,10 +203,32 @@ class Channel(Platform):
         if arrival.run_ids and typed_answers.is_verdict(heard):
             arrival = replace(arrival, membership=approvers.membership(self.runtime, sender, arrival.run_ids))
         try:
+            checked = self._guarded(heard, sender, arrival)
             return _patiently(admit, arrived_at)
+        except Declined as declined:
+            with self.runtime.journal.transaction(urgent=True) as tx:
+                admitted = self._admission.decline(tx, heard, sender, str(declined))
+                if also and admitted.outcome != "duplicate":
+                    also(tx)
+            return admitted
         except Overloaded:
             self.runtime.auth_failures.count(self.name, "The inbox was full, so the message was turned back.")
             raise
+
+    def _guarded(self, heard: Heard, sender: Principal, arrival: Arrival) -> Heard:
+        """The message as the guards leave it, or `Declined`."""
+        if not self.runtime.config.guards.all:
+            return heard
+        with self.runtime.journal.read() as db:
+            given = self._admission.as_input(db, heard, sender)
+            if given.kind in CONTROLS or typed_answers.is_only_a_choice(
+                db, heard, sender, arrival.run_ids, arrival.membership
+            ):
+                return replace(heard, context=())
+        checked = self.runtime.input_guards.check(replace(given, title=""))  # the title is cut from the text
+        return replace(
+            heard, text=heard.text if checked.text == given.text else checked.text, context=checked.context
+        )
 
     def press(self, press: Press) -> Admitted:
         """If the outcome is `refused`, show its `notice` to the presser alone."""

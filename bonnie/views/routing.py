@@ -1,6 +1,7 @@
 """What every route of the API shares: its description, body reading, and errors as JSON."""
 
 import logging
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
@@ -17,6 +18,7 @@ from bonnie.errors import (
     BadRequest,
     BonnieError,
     ConfigError,
+    Declined,
     Forbidden,
     JournalUnavailable,
     MethodNotAllowed,
@@ -163,6 +165,8 @@ def error_response(error: Exception) -> Response:
     response = json_response(wire.error(error), error.status)
     if isinstance(error, Unavailable):
         response.headers["Retry-After"] = str(RETRY_SECONDS)
+    elif isinstance(error, Declined) and error.retry_after is not None:
+        response.headers["Retry-After"] = str(math.ceil(error.retry_after))
     elif isinstance(error, Unauthenticated):
         response.headers["WWW-Authenticate"] = "Bearer"
     return response

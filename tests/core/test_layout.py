@@ -38,7 +38,7 @@ def test_flask_and_asyncio_stay_where_they_belong():
 
 
 def test_the_runners_folders_import_downward():
-    depth = {"turn": 1, "events": 2, "state": 3, "config": 4}
+    depth = {"turn": 1, "events": 2, "state": 3, "config": 4, "guards": 5}
     for path in (PACKAGE / "runner").rglob("*.py"):
         importer = path.relative_to(PACKAGE / "runner").parts[0].removesuffix(".py")
         for imported in re.findall(r"from bonnie\.runner(?:\.| import )(\w+)", path.read_text()):

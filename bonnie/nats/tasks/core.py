@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from nats.aio.msg import Msg
 
-from bonnie.errors import Unavailable
+from bonnie.errors import Declined, Unavailable
 from bonnie.nats.connection import Connection
 from bonnie.nats.loop import shared
 from bonnie.nats.tasks import late_results, messages
@@ -119,6 +119,8 @@ class CoreTasks:
             try:
                 run = self._outcome(self._admit(incoming, message))
                 result = messages.result(task_id, run) if has_ended(run) else None
+            except Declined as declined:
+                result = messages.result(task_id, None, str(declined))
             except Exception as error:
                 result = self._refused(task_id, as_refusal(error))
             self._finish(result)
@@ -130,21 +132,25 @@ class CoreTasks:
         return self._runtime.wait(admitted.run_id, admitted.input_id, abandoned=is_abandoned)
 
     def _admit(self, incoming: Incoming, message: Msg) -> Admitted:
-        address, edit = f"nats/{incoming.task_id}", None
+        address = f"nats/{incoming.task_id}"
         if isinstance(incoming, TaskAnswer):
             with self._runtime.journal.read() as db:
                 asking = runs.at(db, address)
             edit = vetted_edit(self._runtime, incoming, asking.id) if asking else None
+            given = incoming.as_input(address=address, edit=edit)
+        else:
+            assert isinstance(incoming, Task)
+            given = incoming.as_input(message, address=address)
+        given = self._runtime.input_guards.check(given)
         with self._runtime.journal.transaction() as tx:
             run = runs.at(tx, address)
             if isinstance(incoming, TaskAnswer):
                 if run is None:
                     raise TaskRejected("unknown task")
-                return admit_answer(tx, self._runtime, run, incoming.as_input(run_id=run.id, edit=edit))
+                return admit_answer(tx, self._runtime, run, given)
             if earlier := run.id if run else self._seen.get(incoming.task_id):
                 raise TaskRejected("duplicate task", Run(earlier, state=""))
-            assert isinstance(incoming, Task)
-            admitted = admit(tx, incoming.as_input(message, address=address), self._runtime.config.limits)
+            admitted = admit(tx, given, self._runtime.config.limits)
         with self._changed:
             self._seen[incoming.task_id] = admitted.run_id
             if len(self._seen) > REMEMBERED_IDS:

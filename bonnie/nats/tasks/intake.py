@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from nats.aio.msg import Msg
 
-from bonnie.errors import BonnieError, InvalidRunId, NotFound, RunNotWaiting, Unavailable
+from bonnie.errors import BonnieError, Declined, InvalidRunId, NotFound, RunNotWaiting, Unavailable
 from bonnie.nats.tasks import messages
 from bonnie.nats.tasks.messages import Incoming, Task, TaskAnswer, TaskRejected
 from bonnie.nats.tasks.subjects import digest
@@ -107,57 +107,55 @@ class StreamIntake:
         try:
             incoming = (TaskAnswer if message.subject == self._answer_route else Task).read(message.data)
             incoming.check(self._agent_id)
-            edit = self._vetted_edit(incoming) if isinstance(incoming, TaskAnswer) else None
-            with self._runtime.journal.transaction() as tx:
-                if isinstance(incoming, Task):
-                    return self._take_task(tx, incoming, message, delivery)
-                assert isinstance(incoming, TaskAnswer)
-                return self._take_answer(tx, incoming, edit)
+            if isinstance(incoming, Task):
+                return self._take_task(incoming, message, delivery)
+            assert isinstance(incoming, TaskAnswer)
+            return self._take_answer(incoming)
         except Unavailable:
             raise
         except Exception as error:
-            refusal = as_refusal(error)
+            refusal, is_in_trace = as_refusal(error), isinstance(error, Declined)
         with self._runtime.journal.transaction() as tx:
             attempt = refusal.run and nats_tasks.find_attempt(tx, refusal.run.id)
             attempt_id = attempt.attempt_id if attempt else _new_attempt_id()
             result = self._result(attempt_id, incoming.echoed_id, refusal.run, str(refusal))
             nats_tasks.add_refusal(tx, delivery, result)
             address = refusal.run.address if refusal.run else ""
-            rejections.note(tx, messages.CHANNEL, "refused", str(refusal), address=address)
+            if not is_in_trace:
+                rejections.note(tx, messages.CHANNEL, "refused", str(refusal), address=address)
         return result
 
-    def _take_task(self, tx: Transaction, task: Task, message: Msg, delivery: str) -> AcceptedTask:
+    def _take_task(self, task: Task, message: Msg, delivery: str) -> AcceptedTask:
         attempt_id = _new_attempt_id()
-        given = task.as_input(
-            message, key=delivery, address=f"nats/js/{attempt_id}", redelivered_by_broker=True
+        given = self._runtime.input_guards.check(
+            task.as_input(message, key=delivery, address=f"nats/js/{attempt_id}", redelivered_by_broker=True)
         )
-        admitted = admit(tx, given, self._runtime.config.limits)
-        if admitted.outcome != "duplicate":
-            attempt = Attempt(task.task_id, attempt_id, admitted.run_id, self._agent_id)
-            nats_tasks.add_attempt(
-                tx, attempt, runs.get(tx, admitted.run_id).seq, has_events=self._has_events
-            )
-        elif earlier := nats_tasks.find_attempt(tx, admitted.run_id):
-            attempt_id = earlier.attempt_id
+        with self._runtime.journal.transaction() as tx:
+            admitted = admit(tx, given, self._runtime.config.limits)
+            if admitted.outcome != "duplicate":
+                attempt = Attempt(task.task_id, attempt_id, admitted.run_id, self._agent_id)
+                nats_tasks.add_attempt(
+                    tx, attempt, runs.get(tx, admitted.run_id).seq, has_events=self._has_events
+                )
+            elif earlier := nats_tasks.find_attempt(tx, admitted.run_id):
+                attempt_id = earlier.attempt_id
         return AcceptedTask(task.task_id, attempt_id, admitted.run_id, admitted.input_id)
 
-    def _vetted_edit(self, answer: TaskAnswer) -> Edit | None:
-        with self._runtime.journal.read() as db:
-            attempt = nats_tasks.find_attempt(db, answer.run_id)
-        is_known = attempt is not None and attempt.task_id == answer.task_id
-        return vetted_edit(self._runtime, answer, answer.run_id) if is_known else None
-
-    def _take_answer(self, tx: Transaction, answer: TaskAnswer, edit: Edit | None) -> AcceptedTask:
-        attempt, run = nats_tasks.find_attempt(tx, answer.run_id), runs.find(tx, answer.run_id)
+    def _take_answer(self, answer: TaskAnswer) -> AcceptedTask:
+        runtime = self._runtime
+        with runtime.journal.read() as db:
+            attempt, run = nats_tasks.find_attempt(db, answer.run_id), runs.find(db, answer.run_id)
         if attempt is None or run is None or attempt.task_id != answer.task_id:
             raise TaskRejected("unknown task attempt")
         key = f"nats-answer:{digest(f'{run.id} {answer.message_id}')}"
-        if seen := inbox.seen(tx, key):
-            return AcceptedTask(attempt.task_id, attempt.attempt_id, *seen)
+        edit = vetted_edit(runtime, answer, run.id)
         given = answer.as_input(key=key, run_id=run.id, edit=edit, redelivered_by_broker=True)
-        return AcceptedTask(
-            attempt.task_id, attempt.attempt_id, run.id, admit_answer(tx, self._runtime, run, given).input_id
-        )
+        given = runtime.input_guards.check(given)
+        with runtime.journal.transaction() as tx:
+            if seen := inbox.seen(tx, key):
+                return AcceptedTask(attempt.task_id, attempt.attempt_id, *seen)
+            admitted = admit_answer(tx, runtime, runs.get(tx, run.id), given)
+        return AcceptedTask(attempt.task_id, attempt.attempt_id, run.id, admitted.input_id)
 
     def _outcome(self, taken: AcceptedTask, is_lost: Callable[[], bool]) -> Run | None:
         runtime = self._runtime

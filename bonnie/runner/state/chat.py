@@ -86,7 +86,7 @@ class ChatAdmission:
         self, tx: Transaction, heard: Heard, sender: Principal, arrival: Arrival, wait_for_receipt: bool
     ) -> Admitted:
         """The outcome is one of `admit`'s, or `refused`. If `patient`, may raise `QuestionInFlight`."""
-        given = replace(self._input(tx, heard, sender), membership=arrival.membership)
+        given = replace(self.as_input(tx, heard, sender), membership=arrival.membership)
         if seen := inbox.seen(tx, given.key):
             return Admitted("duplicate", *seen)
         run = runs.at(tx, given.address)
@@ -134,6 +134,17 @@ class ChatAdmission:
             admit(tx, files, self.limits)
         return admitted
 
+    def decline(self, tx: Transaction, heard: Heard, sender: Principal, text: str) -> Admitted:
+        """Reply with a guard's words, once however often the message is delivered."""
+        given = self.as_input(tx, heard, sender)
+        if seen := inbox.seen(tx, given.key):
+            return Admitted("duplicate", *seen)
+        inbox.remember(tx, given.key, "", "")
+        if given.reply_to and not heard.is_event:
+            answering = [heard.receipt] if heard.receipt else []
+            outbox.queue(tx, Post(destination=given.reply_to, kind="notice", text=text, answering=answering))
+        return Admitted("control", notice=text)
+
     def press(self, tx: Transaction, press: Press, sender: Principal, answering: Input | None) -> Admitted:
         """`answering` is what `pressed` gave, once it has been vetted."""
         given = self.press_input(press, sender)
@@ -158,7 +169,7 @@ class ChatAdmission:
         _tell(tx, given, heard, reason)
         return Admitted("control")
 
-    def _input(self, db: ReadTransaction, heard: Heard, sender: Principal) -> Input:
+    def as_input(self, db: ReadTransaction, heard: Heard, sender: Principal) -> Input:
         target = outbox.current_target(db, self.channel, heard.target)
         text = scrub(heard.text).strip()  # here, since the title may cut a secret in two
         name = " ".join(heard.sender_name.replace('"', "'").split())[:80]

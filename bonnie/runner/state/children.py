@@ -27,7 +27,7 @@ def start(
     """Create the child with its first input. The same key returns the same child."""
     if not key or not given.text.strip():
         raise BadRequest("A child needs a key and text.")
-    child_id = "child-" + hashlib.sha256(f"{parent.id}\0{key}".encode()).hexdigest()
+    child_id = id_for(parent.id, key)
     if existing := runs.find(tx, child_id):
         return existing
     if parent.state is RunState.RETIRED or parent.barred:
@@ -53,6 +53,10 @@ def start(
     row.body |= {"text": scrub(given.text), "submission": True, **(inherited or {})}
     lifecycle.start_or_queue(tx, child, row)
     return child
+
+
+def id_for(parent_id: str, key: str) -> str:
+    return "child-" + hashlib.sha256(f"{parent_id}\0{key}".encode()).hexdigest()
 
 
 def describe(child: RunRow) -> Child:

@@ -188,7 +188,7 @@ def resume(
     """Settle the open question. A child's question is settled in the child and in each run above it."""
     assert run.question is not None
     child_id = run.question.child
-    _leave_question(tx, run, decision, by)
+    _leave_question(tx, run, decision, by, row.body.get("message_id", "") if row else "")
     if row is not None:
         run.from_broker = row.body.get("from_broker", False)
         replies.add_reply_target(run, row, only_known=True)
@@ -207,9 +207,11 @@ def add_vote(tx: Transaction, run: RunRow, vote: Vote) -> None:
         replies.queue_votes(tx, asking)
 
 
-def _leave_question(tx: Transaction, run: RunRow, decision: Decision, by: Principal | None) -> None:
+def _leave_question(
+    tx: Transaction, run: RunRow, decision: Decision, by: Principal | None, message_id: str = ""
+) -> None:
     replies.queue_verdict(tx, run, decision.verdict, by, decision.earlier_votes, decision.edit)
-    run.record(tx, decision.as_record(by))
+    run.record(tx, replace(decision.as_record(by), message_id=message_id))
     begin_turn(tx, run, TurnBegan(cause="answer"))
 
 

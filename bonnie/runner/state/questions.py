@@ -222,6 +222,12 @@ def edit_note(verdict: Verdict) -> str:
     return f"\n\n[the approver {verdict.principal.name} changed the arguments to] {arguments}"
 
 
+def is_choice(question: Question, text: str) -> bool:
+    """Whether the text is one of the question's own options, and nothing more."""
+    words = [*question.options, *((*APPROVING_WORDS, "no") if question.kind == "approval" else ())]
+    return _word(text) in map(_word, words)
+
+
 def _approves(answer: Answer) -> bool:
     return _word(answer.text) in APPROVING_WORDS if answer.approved is None else answer.approved
 

@@ -1,13 +1,21 @@
 """Keeps an answer in a chat from landing on a question other than the one that its sender read."""
 
 import re
+from collections.abc import Iterable
 
 from bonnie.platforms import quotes
 from bonnie.platforms.base import Heard
-from bonnie.runner.state.questions import APPROVAL_OPTIONS, APPROVING_WORDS, UNCERTAIN_OPTIONS
-from bonnie.store import outbox
+from bonnie.runner.state.questions import (
+    APPROVAL_OPTIONS,
+    APPROVING_WORDS,
+    UNCERTAIN_OPTIONS,
+    is_choice,
+    refusal,
+)
+from bonnie.store import outbox, runs
 from bonnie.store.outbox import Post
-from bonnie.store.transaction import Transaction
+from bonnie.store.transaction import ReadTransaction, Transaction
+from bonnie.values import Membership, Principal
 
 # When one question follows another, an answer that comes this soon was meant for the first.
 TYPING_SECONDS, DOUBLE_CLICK_SECONDS = 3.0, 1.0
@@ -40,6 +48,17 @@ def verdict(heard: Heard) -> str:
     match = SHORT_ANSWER.fullmatch(own_words(heard))
     assert match is not None
     return f"{match[1]}: {match[3]}" if match[3] else match[1]
+
+
+def is_only_a_choice(
+    db: ReadTransaction, heard: Heard, sender: Principal, run_ids: Iterable[str], membership: Membership
+) -> bool:
+    """Whether the whole message is an option of a question that its sender may answer, as a button is."""
+    text = re.sub(r" #?[0-9]{1,9}[.!]?$", "", quotes.unformatted(heard.text))  # less the question's number
+    asked = [run.question for run_id in run_ids if (run := runs.find(db, run_id)) and run.question]
+    return not heard.files and any(
+        is_choice(each, text) and not refusal(each, sender, membership) for each in asked
+    )
 
 
 def fits_quote(heard: Heard, post: Post) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 from bonnie.errors import ToolError
 from bonnie.redaction import describe
+from bonnie.runner.guards import GuardDeclined
 from bonnie.runner.state import questions
 from bonnie.runner.turn import output
 from bonnie.runner.turn.state import CheckedCall
@@ -45,7 +46,7 @@ class CheckCall(SlowStep):
         checked = _check(turn, self.call)
         if self.approved_args is not None and not checked.refusal:
             checked = self._as_approved(turn, checked, self.approved_args)
-        turn.checked_calls[self.call.id] = checked
+        checked = turn.checked_calls[self.call.id] = _guarded(turn, self.call, checked)
         about = about_call(self.call)
         turn.emit("tool_call_start", about)
         turn.emit("tool_call", about | {"ToolArgs": self.call.arguments, "ParsedArgs": checked.display_args})
@@ -96,6 +97,18 @@ def _check(turn: Turn, call: ToolCall) -> CheckedCall:
         requester = turn.transcript.origin.principal
         return replace(
             checked, approval=turn.services.config.approval_for_call(tool.approval, arguments, requester)
+        )
+    return checked
+
+
+def _guarded(turn: Turn, call: ToolCall, checked: CheckedCall) -> CheckedCall:
+    guards, principal = turn.services.config.guards, turn.transcript.origin.principal
+    try:
+        if guards.acts_in_turns and not checked.refusal:
+            guards.check_call(turn.run.view(), principal, call.name, checked.display_args)
+    except GuardDeclined as declined:
+        return replace(
+            checked, refusal=f"Not run, because it was declined. {declined}", declined_by=declined.guard
         )
     return checked
 

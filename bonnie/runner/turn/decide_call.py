@@ -14,7 +14,7 @@ from bonnie.runner.turn.check_step import CheckCall
 from bonnie.runner.turn.delegate_step import Delegate
 from bonnie.runner.turn.state import CheckedCall, TurnState
 from bonnie.runner.turn.steps import AwaitAbandonedThread, AwaitChildren, CloseCancelled, Park, Step
-from bonnie.runner.turn.tool_step import RunTools, SaveResult, StartedCall
+from bonnie.runner.turn.tool_step import CheckResult, RunTools, SaveResult, StartedCall
 from bonnie.store.records import CallStarted, Question, Verdict
 from bonnie.tools.results import capped
 from bonnie.tools.tool import Approval, ToolOutput
@@ -52,7 +52,7 @@ def decide_call(state: TurnState, call: OpenCall, checked: CheckedCall) -> Step:
     if call.started:
         return _recover(state, call, checked, call.started)
     if checked.tool is None or checked.refusal:
-        return _result(state, call, checked.refusal, is_error=True)
+        return _result(state, call, checked.refusal, is_error=True, declined_by=checked.declined_by)
     if checked.tool.kind == "question":
         prompt, options = checked.arguments["question"], checked.arguments["options"] or ()
         return _park(state, call, Question(kind="question", prompt=prompt, options=options))
@@ -106,7 +106,8 @@ def _recover(state: TurnState, call: OpenCall, checked: CheckedCall, started: Ca
 def _start(state: TurnState, call: OpenCall, checked: CheckedCall, *, approved_by: Principal | None) -> Step:
     if (tool := checked.tool) is None or checked.refusal or tool.name in state.refused_tools:
         earlier = f"{_interruption(call)} Whether it took effect is unknown. " if call.started else ""
-        return _result(state, call, earlier + (checked.refusal or TOO_MANY_HUNG), is_error=True)
+        text = earlier + (checked.refusal or TOO_MANY_HUNG)
+        return _result(state, call, text, is_error=True, declined_by=checked.declined_by)
     if tool.kind == "delegate":
         return Delegate(
             call, checked.arguments["agent"], checked.arguments["task"], state.origin, state.limits
@@ -133,7 +134,8 @@ def _follow_child(state: TurnState, call: OpenCall, child_id: str) -> Step:
         return AwaitChildren()
     failure = children.failure(child)
     text = f"The subagent {failure}" if failure else child.response
-    return replace(_result(state, call, text, is_error=bool(failure)), child_id=child.id)
+    result = replace(_result(state, call, text, is_error=bool(failure)), child_id=child.id)
+    return CheckResult(call.call.name, result) if state.checks_results else result
 
 
 def _approval_question(
@@ -183,5 +185,8 @@ def _park(state: TurnState, call: OpenCall, question: Question) -> Park:
     return Park(question, state.preamble if is_first else "")
 
 
-def _result(state: TurnState, call: OpenCall, text: str, *, is_error: bool = False) -> SaveResult:
-    return SaveResult(call.call.id, capped(ToolOutput(text, is_error), state.limits.result_bytes))
+def _result(
+    state: TurnState, call: OpenCall, text: str, *, is_error: bool = False, declined_by: str = ""
+) -> SaveResult:
+    output = ToolOutput(text, is_error, declined_by=declined_by)
+    return SaveResult(call.call.id, capped(output, state.limits.result_bytes))

@@ -29,6 +29,10 @@ class Fetch(SlowStep):
             except Exception as error:
                 log.warning("run=%s could not fetch for a message: %s", turn.run.id, describe(error))
                 fetched = Fetched(notes=["What came with this message could not be fetched."])
+        principal = turn.transcript.origin.principal
+        fetched = replace(
+            fetched, context=config.guards.check_context(turn.run.view(), principal, fetched.context)
+        )
         notes = list(fetched.notes)
         if workspaces := config.workspaces:
             sent = [

@@ -9,6 +9,7 @@ from bonnie.runner.state import recovery
 from bonnie.runner.state.transcript import Transcript
 from bonnie.runner.turn.cut_off import with_cut_off
 from bonnie.runner.turn.decide import decide
+from bonnie.runner.turn.guard_step import with_charges
 from bonnie.runner.turn.spending import with_unsaved_calls
 from bonnie.runner.turn.steps import Fail, SlowStep, Write
 from bonnie.runner.turn.tool_step import abandon_running
@@ -27,7 +28,7 @@ def run_turn(turn: Turn) -> None:
     outcome: Write | None = None
     try:
         while step := advance_until_saved(turn, outcome):
-            outcome = with_unsaved_calls(turn, with_cut_off(turn, perform(turn, step)))
+            outcome = with_charges(turn, with_unsaved_calls(turn, with_cut_off(turn, perform(turn, step))))
     finally:
         abandon_running(turn)
     _log_ending(turn)

@@ -9,8 +9,9 @@ from functools import lru_cache, partial
 from bonnie.errors import ContextOverflow, ModelError, ModelUnavailable
 from bonnie.protocols import Progress, Prompt, Reply
 from bonnie.redaction import scrub
+from bonnie.runner.guards import WITHHELD, GuardDeclined
 from bonnie.runner.state import lifecycle, outage_waits
-from bonnie.runner.turn import compaction, output, spending
+from bonnie.runner.turn import compaction, guard_step, output, spending
 from bonnie.runner.turn.check_step import CheckCall, CheckOutput
 from bonnie.runner.turn.steps import SlowStep, Write
 from bonnie.runner.turn.turn import Turn
@@ -31,6 +32,9 @@ class AskModel(SlowStep):
     def perform(self, turn: Turn) -> Write:
         try:
             return self._ask_or_compact(turn)
+        except GuardDeclined as declined:
+            subject = "the reply" if turn.unsaved_calls else "a model call"
+            return guard_step.end_with_guards_words(turn, declined, subject)
         except ModelUnavailable as error:
             config = turn.resolved
             return Defer(
@@ -155,6 +159,7 @@ def _ask(turn: Turn, prompt: Prompt) -> ModelReply:
         model=reply.usage.model,
         ms=round((time.monotonic() - began) * 1000),
     )
+    record = guard_step.check_reply(turn, record)
     if message.reasoning:
         turn.emit("reasoning_complete", {})
     turn.emit("message_end", {"Content": record.text})
@@ -165,6 +170,7 @@ def _complete(turn: Turn, prompt: Prompt, progress: Progress) -> Reply:
     """Every model call passes here, between the agent's `before_model` and `on_usage`."""
     config, principal = turn.services.config, turn.transcript.origin.principal
     turn.model_stop.check()
+    guard_step.require_budget(turn)
     if config.before_model:
         reason = config.call_user_code(config.before_model, turn.run.view(), principal)
         if reason is False or (reason and isinstance(reason, str)):
@@ -183,6 +189,8 @@ def _progress(turn: Turn) -> Progress:
 
     def report(kind: str, text: str) -> None:
         nonlocal retries
+        if kind != "retry" and turn.services.config.guards.checks_replies:
+            return  # streams and previews get the text only once it is whole and checked
         if kind == "text":
             turn.emit("message_update", {"Chunk": scrub(text)})
         elif kind == "reasoning":
@@ -214,10 +222,11 @@ def _summarise(turn: Turn, older: Sequence[Message]) -> SaveSummary:
         return scrub(_complete(turn, prompt, lambda kind, text: None).message.text)
 
     summary = compaction.summarise(older, ask)
+    is_hidden = turn.services.config.guards.checks_replies
     turn.emit(
         "compaction",
         {
-            "Summary": summary,
+            "Summary": WITHHELD if is_hidden else summary,
             "OriginalTokens": sum(len(message.text) for message in older) // 4,
             "CompactedTokens": len(summary) // 4,
             "MessagesRemoved": len(older),
@@ -227,4 +236,4 @@ def _summarise(turn: Turn, older: Sequence[Message]) -> SaveSummary:
     )
     turn.unsaved_calls, calls = turn.unsaved_calls[:earlier], turn.unsaved_calls[earlier:]
     through, spent = max(message.seq for message in older), sum(calls, Usage())
-    return SaveSummary(HistoryCompacted(summary, through, spent.to_json(), calls[-1].model), calls)
+    return SaveSummary(HistoryCompacted(summary, through, spent.to_json(), calls[-1].model, is_hidden), calls)

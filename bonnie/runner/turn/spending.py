@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from bonnie.redaction import safe_traceback, scrub
 from bonnie.runner.state import children
+from bonnie.runner.turn import guard_step
 from bonnie.runner.turn.steps import Write
 from bonnie.runner.turn.turn import Turn
 from bonnie.store import model_calls
@@ -22,6 +23,7 @@ def note_call(turn: Turn, usage: Usage) -> Usage:
     config, model = turn.services.config, scrub(usage.model)
     usage = replace(usage, model=model, cost=config.prices.cost(model, usage))
     turn.unsaved_calls.append(usage)
+    guard_step.note_spending(turn, usage)
     if config.on_usage:
         try:
             config.call_user_code(config.on_usage, turn.run.view(), turn.transcript.origin.principal, usage)

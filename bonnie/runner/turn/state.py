@@ -24,6 +24,7 @@ class CheckedCall:
     needs_approval: bool = False
     refusal: str = ""  # why it must not run, in words for the model
     differs_from_approved: bool = False
+    declined_by: str = ""  # the guard whose words are in `refusal`
     approval: Approval | None = None  # the tool's, if a function has named the approvers for this call
 
 
@@ -50,6 +51,7 @@ class TurnState:
     open_calls: Sequence[OpenCall] = ()
     preamble: str = ""  # what the model said with them, until one of them has a result
     checked: Mapping[str, CheckedCall] = field(default_factory=dict)  # by call ID
+    checks_results: bool = False  # a guard has `on_tool_result`
     tools_running: bool = False
     refused_tools: Collection[str] = ()  # too many of their threads hang
     live_members: Collection[str] = ()  # read only if a call has timed out

@@ -10,6 +10,7 @@ from functools import partial
 from bonnie.runner.config import ToolExecution
 from bonnie.runner.state import replies
 from bonnie.runner.state.transcript import OpenCall
+from bonnie.runner.turn import guard_step
 from bonnie.runner.turn.call_follow_ups import CallFollowUps
 from bonnie.runner.turn.check_step import about_call
 from bonnie.runner.turn.state import CheckedCall
@@ -17,7 +18,7 @@ from bonnie.runner.turn.steps import SlowStep, Write
 from bonnie.runner.turn.tool_threads import RunningCall
 from bonnie.runner.turn.turn import Turn
 from bonnie.store import attachments, runs
-from bonnie.store.records import CallResult, CallStarted, CallTimedOut, LateResult
+from bonnie.store.records import CallResult, CallStarted, CallTimedOut, DeclinedByGuard, LateResult
 from bonnie.store.runs import RunRow
 from bonnie.store.transaction import Transaction
 from bonnie.threads import NoThread, Stop
@@ -61,7 +62,7 @@ class RunTools(SlowStep):
             assert tool is not None
             timeout = tool.timeout or turn.resolved.limits.tool_seconds
             running = RunningCall(turn.run.id, call_id, tool.name, timeout)
-            execute = partial(_execute, turn, call, _context(turn, call, running.stop))
+            execute = partial(_execute, turn, call, running, _context(turn, call, running.stop))
             try:
                 turn.services.tool_threads.start(running, execute, turn.tools_wakeup.notify)
             except NoThread:
@@ -93,6 +94,8 @@ def _deadlines(turn: Turn, call: RunningCall) -> tuple[float, float]:
     """When the call is asked to stop, and when it is abandoned."""
     if turn.aborted_at and not call.has_timed_out:
         return turn.aborted_at, turn.aborted_at + CANCEL_GRACE_SECONDS
+    if call.has_returned and not call.has_timed_out:  # its guards have timeouts of their own
+        return float("inf"), float("inf")
     timeout_at = call.began_at + (call.timeout or float("inf"))
     return timeout_at, timeout_at + TIMEOUT_GRACE_SECONDS
 
@@ -126,6 +129,8 @@ class SaveResult(Write):
     child_id: str = ""  # the subagent whose reply this is
 
     def save(self, tx: Transaction, run: RunRow) -> None:
+        if guard := self.output.declined_by:
+            run.record(tx, DeclinedByGuard(guard, "a tool's call or result", self.call_id))
         files = attachments.store(tx, run.id, self.output.files)
         attached = attachments.attach(tx, run.id, run.seq + 1, self._attached(tx))
         run.record(tx, CallResult(self.call_id, self.output.text, self.output.is_error, files, attached))
@@ -139,9 +144,21 @@ class SaveResult(Write):
 
     def _attached(self, tx: Transaction) -> Sequence[File]:
         """A subagent has nobody to show its files to, so they go with its parent's reply."""
-        if self.child_id:
+        if self.child_id and not self.output.declined_by:
             return attachments.load(tx, self.child_id, runs.get(tx, self.child_id).files or ())
         return self.output.attached
+
+
+@dataclass(frozen=True)
+class CheckResult(SlowStep):
+    """Puts a subagent's reply before the guards. Any other result is checked on its tool's thread."""
+
+    tool: str
+    result: SaveResult
+
+    def perform(self, turn: Turn) -> Write:
+        output = guard_step.check_result(turn, self.tool, self.result.output)
+        return replace(self.result, output=capped(output, turn.resolved.limits.result_bytes))
 
 
 @dataclass(frozen=True)
@@ -180,7 +197,7 @@ def _context(turn: Turn, call: StartedCall, stop: Stop) -> ToolContext:
     )
 
 
-def _execute(turn: Turn, started: StartedCall, context: ToolContext) -> ToolOutput:
+def _execute(turn: Turn, started: StartedCall, running: RunningCall, context: ToolContext) -> ToolOutput:
     """Runs on the tool's thread."""
     config, checked, call = turn.services.config, started.checked, started.open_call.call
     assert checked.tool is not None
@@ -191,8 +208,10 @@ def _execute(turn: Turn, started: StartedCall, context: ToolContext) -> ToolOutp
         for observe in config.tool_observers:
             observers.enter_context(observe(execution))
         output = run_tool(checked.tool, context, checked.arguments, config.app_context)
+        running.has_returned = True
+        output = guard_step.check_result(turn, call.name, output)
         output = execution.output = capped(output, turn.resolved.limits.result_bytes)
-    if context._outgoing.files and not output.is_error:
+    if context._outgoing.files and not (output.is_error or output.declined_by):
         output = replace(output, attached=tuple(context._outgoing.files))
     if started.record.call in turn.running or not context.cancelled:  # or else it was abandoned
         turn.emit(

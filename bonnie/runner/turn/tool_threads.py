@@ -31,7 +31,8 @@ class RunningCall:
     stop: Stop = field(default_factory=Stop)  # behind `ctx.cancelled`
     began_at: float = field(default_factory=time.monotonic)
     has_timed_out: bool = False
-    output: ToolOutput | None = None  # set when the tool has returned
+    has_returned: bool = False
+    output: ToolOutput | None = None  # set when the tool has returned, and the guards have seen that
     is_abandoned: bool = False
 
 

@@ -12,6 +12,7 @@ from bonnie.runner.turn.state import CheckedCall, TurnState
 from bonnie.runner.turn.tool_threads import RunningCall, ToolThreads
 from bonnie.store import inbox, outages, runs
 from bonnie.store.inbox import InputRow
+from bonnie.store.quotas import Meter
 from bonnie.store.runs import RunRow
 from bonnie.store.transaction import Transaction
 from bonnie.threads import Stop, Wakeup
@@ -44,6 +45,8 @@ class Turn:
         self.running: dict[str, RunningCall] = {}
         self.unsaved_calls: list[Usage] = []  # the model calls of the step under way
         self.draft: list[str] = []  # what has been streamed of the reply that is being written
+        self.budgets: list[Meter] = []  # that its model calls count against
+        self.unsaved_charges: list[tuple[Meter, float]] = []
         # Set from other threads.
         self.model_stop = Stop()
         self.tools_wakeup = Wakeup()
@@ -110,6 +113,7 @@ class Turn:
             state.open_calls = list(transcript.open_calls.values())
             state.preamble = last.text if last.role == "assistant" else ""
             state.checked = self.checked_calls
+            state.checks_results = services.config.guards.checks_results
             state.refused_tools = services.tool_threads.refused_tools()
             if any(call.timed_out for call in state.open_calls):
                 state.live_members = services.journal.live_members(tx)

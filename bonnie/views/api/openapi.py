@@ -21,6 +21,8 @@ _TYPES = {str: "string", int: "integer", float: "number"}
 _ERRORS = {
     "4XX": "The request is at fault, and nothing was saved. `code` says how.",
     "500": "`turn_failed`, with the run's ID, or `internal`.",
+    "422": "A guard declined the text. Nothing was saved.",
+    "429": "A guard declined the text for now. Try again after `Retry-After` seconds.",
     "503": "Nothing was saved. Try again after `Retry-After` seconds.",
 }
 _PREFER = {

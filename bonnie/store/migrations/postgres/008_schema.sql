@@ -71,6 +71,7 @@ CREATE TABLE runs (
     files text,
     UNIQUE (id)
 );
+CREATE INDEX runs_by_owner ON runs USING hash (owner);
 CREATE INDEX runs_by_state ON runs (state);
 CREATE INDEX runs_with_job ON runs (ready_at) WHERE job IS NOT NULL;
 CREATE INDEX runs_expiring ON runs (expires_at) WHERE expires_at IS NOT NULL;
@@ -307,3 +308,12 @@ CREATE TABLE previews (
     body text NOT NULL
 );
 CREATE INDEX previews_of_run ON previews (run_id);
+
+CREATE TABLE quota_usage (
+    meter text NOT NULL,
+    entry text NOT NULL,
+    amount double precision NOT NULL,
+    expires_at double precision NOT NULL,
+    PRIMARY KEY (meter, entry)
+);
+CREATE INDEX quota_usage_by_expiry ON quota_usage (expires_at);

@@ -118,3 +118,15 @@ CREATE TABLE previews (
     body TEXT NOT NULL
 ) WITHOUT ROWID;
 CREATE INDEX previews_of_run ON previews (run_id);
+
+-- What rate limits and budgets have counted. `meter` and `entry` are digests, so no row names anybody.
+CREATE TABLE quota_usage (
+    meter TEXT NOT NULL,
+    entry TEXT NOT NULL,
+    amount REAL NOT NULL,
+    expires_at REAL NOT NULL,
+    PRIMARY KEY (meter, entry)
+) WITHOUT ROWID;
+CREATE INDEX quota_usage_by_expiry ON quota_usage (expires_at);
+
+CREATE INDEX runs_by_owner ON runs (owner);

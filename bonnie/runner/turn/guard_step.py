@@ -1,0 +1,140 @@
+"""The guards' part in a turn: they see each reply and tool result before it is saved, and keep budgets."""
+
+import json
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from bonnie.runner.guards import WITHHELD, GuardDeclined, require_room
+from bonnie.runner.turn.output import CheckedOutput
+from bonnie.runner.turn.steps import Write
+from bonnie.runner.turn.turn import Turn
+from bonnie.store import quotas, runs
+from bonnie.store.quotas import Meter
+from bonnie.store.records import DeclinedByGuard, ModelReply
+from bonnie.store.runs import RunRow
+from bonnie.store.transaction import Transaction
+from bonnie.tools.tool import ToolOutput
+from bonnie.values import ToolCall, Usage, new_id
+
+log = logging.getLogger("bonnie")
+
+
+def check_reply(turn: Turn, reply: ModelReply) -> ModelReply:
+    """The reply with all that it says to a person checked: its text, its questions and its reasoning."""
+    guards = turn.services.config.guards
+    if not guards.checks_replies:
+        return reply
+    check = partial(guards.check_reply, turn.run.view(), turn.transcript.origin.principal)
+    text, calls = check(reply.text), [_checked_question(turn, call, check) for call in reply.tool_calls]
+    try:
+        reasoning = check(reply.reasoning)
+    except GuardDeclined:
+        reasoning = WITHHELD
+    is_unchanged = (text, calls) == (reply.text, reply.tool_calls)
+    return replace(
+        reply,
+        text=text,
+        calls=[[call.id, call.name, call.arguments] for call in calls],
+        reasoning=reasoning,
+        opaque=reply.opaque if is_unchanged else None,  # it describes the reply as the provider sent it
+    )
+
+
+def _checked_question(turn: Turn, call: ToolCall, check: Callable[[str], str]) -> ToolCall:
+    tool = turn.resolved.tools.get(call.name)
+    if tool is None or tool.kind not in ("question", "approval"):
+        return call
+
+    def checked(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: checked(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return list(map(checked, value))
+        return check(value) if isinstance(value, str) else value
+
+    try:
+        written = json.loads(call.arguments)
+        changed = checked(written)
+    except (ValueError, RecursionError):  # it will be refused, but a snapshot shows it
+        return replace(call, arguments=check(call.arguments))
+    return call if changed == written else replace(call, arguments=json.dumps(changed, ensure_ascii=False))
+
+
+def end_with_guards_words(turn: Turn, declined: GuardDeclined, subject: str) -> Write:
+    """The guard's words take the place of the model's reply, and so end the turn."""
+    text = str(declined)
+    if turn.transcript.origin.output_schema is not None:  # whose caller counts on data, and not on words
+        turn.checked_outputs[text] = CheckedOutput(problem=f"a guard declined it: {text}")
+    turn.emit("message_end", {"Content": text})
+    return SaveDeclinedReply(DeclinedByGuard(declined.guard, subject), text)
+
+
+@dataclass(frozen=True)
+class SaveDeclinedReply(Write):
+    declined: DeclinedByGuard
+    text: str
+
+    def save(self, tx: Transaction, run: RunRow) -> None:
+        run.record(tx, self.declined)
+        run.record(tx, ModelReply(self.text))
+        run.response, run.delayed_since = self.text, None
+
+
+def check_result(turn: Turn, tool: str, output: ToolOutput) -> ToolOutput:
+    guards, principal = turn.services.config.guards, turn.transcript.origin.principal
+    if not guards.checks_results:
+        return output
+    try:
+        return replace(output, text=guards.check_result(turn.run.view(), principal, tool, output.text))
+    except GuardDeclined as declined:
+        text = f"The call ran, but its result is withheld. {declined}"  # or the model might run it again
+        return ToolOutput(text, output.is_error, is_lost=output.is_lost, declined_by=declined.guard)
+
+
+def require_budget(turn: Turn) -> None:
+    """Before a model call. One that begins within the budget is let finish, so it can be overspent."""
+    guards, principal = turn.services.config.guards, turn.transcript.origin.principal
+    if not guards.budgets:
+        return
+    turn.services.config.require_price(turn.resolved.model)  # a function may have chosen it
+    with turn.services.journal.read() as db:
+        run = turn.run
+        while run.subagent and run.parent_id and (parent := runs.find(db, run.parent_id)):
+            run = parent  # a subagent spends for the conversation that it works for
+    turn.budgets = [
+        meter for budget in guards.budgets for meter in guards.meters(budget, run.view(), principal)
+    ]
+    with turn.services.journal.read() as db:
+        for meter in turn.budgets:
+            require_room(db, meter)
+
+
+def note_spending(turn: Turn, usage: Usage) -> None:
+    for meter in turn.budgets:
+        amount = usage.total_tokens if meter.unit == "tokens" else usage.cost
+        if amount is None:
+            log.warning("run=%s made a call of unknown cost, which %s cannot count", turn.run.id, meter.guard)
+        elif amount:
+            turn.unsaved_charges.append((meter, amount))
+
+
+@dataclass(frozen=True)
+class ChargeBudgets(Write):
+    """In the commit that saves the step's outcome, so that a crash counts both or neither."""
+
+    charges: Sequence[tuple[Meter, float]]
+    outcome: Write | None
+
+    def save(self, tx: Transaction, run: RunRow) -> None:
+        for meter, amount in self.charges:
+            quotas.add(tx, meter, new_id(), amount)
+        if self.outcome:
+            self.outcome.save(tx, run)
+
+
+def with_charges(turn: Turn, outcome: Write | None) -> Write | None:
+    charges, turn.unsaved_charges = turn.unsaved_charges, []
+    return ChargeBudgets(charges, outcome) if charges else outcome
