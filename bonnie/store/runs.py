@@ -338,7 +338,8 @@ def newest(
     if visible_to:
         conditions.append(f"(owner = ? OR {contains('question')})")
         parameters += [visible_to, dumps(visible_to)]
-    for condition, values in filter(None, [search and with_phrase(search), words and with_words(words)]):
+    narrowings = [with_phrase(search) if search else None, with_words(words) if words else None]
+    for condition, values in filter(None, narrowings):
         conditions.append(condition)
         parameters += values
     where = " AND ".join([*conditions, "number < ?"])
