@@ -321,5 +321,5 @@ def erase_notices(tx: Transaction, before: float) -> None:
 
 def backlog(db: ReadTransaction) -> list[tuple[str, str, int, float]]:
     """For each channel, its `pending` and its `failed` posts: how many, and when the oldest was queued."""
-    query = "SELECT channel, state, count(*), min(created_at) FROM posts WHERE state = '{}' GROUP BY channel"
+    query = "SELECT channel, state, count(*), min(created_at) FROM posts WHERE state = '{}' GROUP BY 1, 2"
     return [row for state in ("pending", "failed") for row in db.all(query.format(state))]

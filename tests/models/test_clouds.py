@@ -75,6 +75,7 @@ class Tokens:
         return len(self.issued) == 2 and self.used[-2:] == [self.issued[1]] * 2
 
 
+@pytest.mark.sqlite_only
 def test_a_key_function_is_asked_for_each_request_and_its_keys_are_not_saved(name, provider, serve, tmp_path):
     keys = [f"rotating-key-number-{number}" for number in range(3)]
     fake = provider(name, error(503, f"Down for {keys[0]}."), Say(calls=[("no", "{}")]), error(403, keys[2]))

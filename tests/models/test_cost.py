@@ -6,7 +6,7 @@ import pytest
 from click.testing import CliRunner
 from fake_providers import Say, error
 
-from bonnie import Bonnie, ConfigError, Price, Principal, Subagent, TurnFailed, Usage
+from bonnie import Bonnie, Client, ConfigError, Price, Principal, Subagent, TurnFailed, Usage
 from bonnie.cli import main
 from bonnie.models import prices
 from bonnie.testing import ScriptedModel, call, sweep
@@ -128,6 +128,7 @@ def test_the_report_groups_by_caller_day_and_channel_and_outlives_its_runs(make_
 def test_the_api_and_the_metrics_show_it(given, cost, serve):
     api = serve("Hello.", prices=given)
     assert api.say("Hi")["usage"].get("cost") == cost
+    assert next(Client(api.url).runs()).usage.cost == cost
     lines = api.get("/metrics").text.splitlines()
     assert (f'bonnie_cost_dollars_total{{channel="http"}} {float(cost or 0)}' in lines) == (cost is not None)
     assert f'bonnie_unpriced_calls_total{{channel="http"}} {float(cost is None)}' in lines

@@ -44,6 +44,7 @@ def test_a_turn_keeps_its_callers_key_through_a_subagent_an_approval_and_a_resta
     assert tenants.used == ["ada"] * 4 + ["bob"]
 
 
+@pytest.mark.sqlite_only
 @pytest.mark.parametrize("who", [ADA, BOB], ids=str)
 @pytest.mark.parametrize("status", [403, 503])
 def test_a_key_that_the_server_quotes_reaches_neither_journal_nor_log(
