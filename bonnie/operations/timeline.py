@@ -45,6 +45,7 @@ class Call:
     is_abandoned: bool = False  # it timed out, and its thread has not reported back
     is_parallel: bool = False  # it ran side by side with another
     child_id: str = ""
+    attached: Sequence[Json] = ()  # the files that it sent to the person
     verdicts: list[tuple[str, str]] = field(default_factory=list)  # each with who gave it, if anyone
     answers: list[tuple[str, str, str]] = field(default_factory=list)  # the question, the answer, and by whom
 
@@ -176,6 +177,7 @@ class _Calls:
                     call.answers.append((self._prompt, body.text, body.principal.name))
             case CallResult() if call := self.by_id.get(body.call):
                 call.state, call.result = "failed" if body.error else "done", body.text
+                call.attached = body.attached
                 call.seconds = None if call.started_at is None else time - call.started_at
 
 

@@ -1,5 +1,7 @@
 """`ctx.attach` and `send_file`, as a caller over HTTP sees them."""
 
+import re
+
 import pytest
 from flask import Flask
 
@@ -134,3 +136,13 @@ def test_an_applications_own_send_file_wins_over_the_sandboxs(make_agent):
     model = ScriptedModel(call("send_file"), lambda prompt: prompt.messages[-1].text)
     agent = make_agent(model=model, tools=[tool(export, name="send_file")], sandbox=Sandbox(shell=False))
     assert agent.at("a").send("go").response == "attached"
+
+
+def test_the_console_offers_the_file_to_a_visitor_who_is_signed_in(site):
+    client = site(call("export", name="<b>.html", media_type="text/html"), "Done.", console=True)
+    page = client.get(f"/agent/bonnie/console/runs/{client.say()['run_id']}").text
+    [url] = re.findall(r'href="([^"]+)">&lt;b&gt;.html', page)
+    got = client.get(url)
+    assert (got.data, got.content_type) == (b"xxx", "application/octet-stream")
+    assert got.headers["Content-Disposition"].startswith("attachment")
+    assert client.get(url, headers={"Authorization": "Bearer wrong"}).status_code == 401

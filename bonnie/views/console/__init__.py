@@ -44,6 +44,7 @@ def console_blueprint(mount_context: MountContext) -> Blueprint:
         ("GET", "/", pages.runs),
         ("GET", "/runs/<run_id>", pages.run),
         ("GET", "/runs/<run_id>/live", pages.live),
+        ("GET", "/runs/<run_id>/files/<file_id>", pages.file),
         ("GET", "/waiting", pages.waiting),
         ("GET", "/trace", pages.trace),
         ("GET", "/schedules", pages.schedules),

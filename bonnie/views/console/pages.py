@@ -22,7 +22,8 @@ from bonnie.store.records import last_seq
 from bonnie.store.runs import RunRow, RunState
 from bonnie.store.transaction import ReadTransaction
 from bonnie.values import Event, Json, Run, Suspend
-from bonnie.views.api.streams import streamed
+from bonnie.views.api.downloads import download_response
+from bonnie.views.api.streams import paced, streamed
 from bonnie.views.console import firings, listing
 from bonnie.views.console.rendering import Page
 from bonnie.views.routing import MountContext, query_number
@@ -122,6 +123,9 @@ class Pages:
             stalled=steps.NO_LEADER if row.job and not has_leader else delay,
             may=partial(self._api.may, caller),
         )
+
+    def file(self, caller: Caller, run_id: str, file_id: str) -> Response:
+        return paced(download_response(self._api.file(caller, run_id, file_id)))
 
     def live(self, caller: Caller, run_id: str) -> Response:
         """Lines that tell a run's page to load again, and the text of the reply that is being written."""
