@@ -17,12 +17,14 @@ from bonnie.journal import Journal
 from bonnie.platforms import courier
 from bonnie.platforms.base import Platform
 from bonnie.platforms.errors import Moved, PlatformError, Refused, TryLater
+from bonnie.platforms.previews import Preview
 from bonnie.redaction import safe_traceback
 from bonnie.runner.events.bus import EventBus
+from bonnie.runner.previewer import Previewer
 from bonnie.runner.state import lifecycle
-from bonnie.store import attachments, outbox
+from bonnie.store import attachments, outbox, previews
 from bonnie.store.outbox import Post
-from bonnie.store.transaction import Transaction
+from bonnie.store.transaction import ReadTransaction, Transaction
 from bonnie.threads import NoThread, Workers, backoff, jittered, spawn
 from bonnie.values import File, Json
 
@@ -47,6 +49,7 @@ class Sender:
     def __init__(self, journal: Journal, bus: EventBus, mounted: Container[str]) -> None:
         self._journal, self._bus, self._mounted = journal, bus, mounted
         self.platforms: dict[str, Platform] = {}
+        self.previewer: Previewer | None = None
         self._reset()
 
     def _reset(self) -> None:
@@ -152,18 +155,21 @@ class Sender:
                 return False
             asked = outbox.question_post(db, (post.question or {}).get("post_id", ""))
             file = attachments.load(db, post.run_id, [post.file])[0] if post.file else None
+            preview = _preview_before(db, post)
         with self._lock:
             if post.number in self._in_flight:
                 return False
             self._in_flight.add(post.number)
         try:
-            self._attempt(post, asked, file)
+            if preview and self.previewer:
+                preview = self.previewer.take(preview)
+            self._attempt(post, asked, file, preview)
         finally:
             with self._lock:
                 self._in_flight.remove(post.number)
         return True
 
-    def _attempt(self, post: Post, asked: Post | None, file: File | None) -> None:
+    def _attempt(self, post: Post, asked: Post | None, file: File | None, preview: Preview | None) -> None:
         channel, stops = post.destination.channel, self._stops
         outcome: Json | PlatformError
         try:
@@ -175,7 +181,7 @@ class Sender:
             with self._journal.transaction() as tx:
                 if not outbox.begin_attempt(tx, post):
                     return
-            outcome = courier.deliver(post, platform, asked, file)
+            outcome = courier.deliver(post, platform, asked, file, preview)
         except PlatformError as error:
             outcome = error
         except JournalUnavailable:
@@ -187,6 +193,8 @@ class Sender:
             try:
                 with self._journal.transaction() as tx:
                     self._save(tx, post, outcome)
+                    if preview and (preview.is_ended or _is_the_post(preview, outcome)):
+                        previews.erase(tx, preview.id)
                 break
             except JournalUnavailable:
                 time.sleep(0.2)
@@ -213,6 +221,21 @@ class Sender:
             has_ended = outbox.add_receipt(tx, post, outcome)
         if has_ended and post.answering and not _continues(post, outbox.after(tx, post)):
             self.platforms[channel].on_ended(tx, post.answering)
+
+
+def _preview_before(db: ReadTransaction, post: Post) -> Preview | None:
+    """The preview that this post ends. Posts about other inputs, or about a question, leave it alone."""
+    if not post.turn_id or post.kind in ("settled", "vote"):
+        return None
+    showing = map(Preview.from_json, previews.of_run(db, post.run_id))
+    return next((preview for preview in showing if preview.destination == post.destination), None)
+
+
+def _is_the_post(preview: Preview, outcome: Json | PlatformError) -> bool:
+    """A preview that could not be removed may turn out to hold the post, and must then be kept."""
+    return (
+        isinstance(outcome, dict) and "id" in outcome and outcome["id"] == (preview.receipt or {}).get("id")
+    )
 
 
 def _continues(post: Post, later: Post | None) -> bool:

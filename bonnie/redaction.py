@@ -10,6 +10,7 @@ from urllib.parse import quote
 MASK = "[redacted]"
 # A shorter value turns up inside other words, so it is replaced only where it stands alone.
 MIN_SECRET = 8
+MIN_PREFIX = 4  # a shorter start of a secret is as likely to be the end of a word
 # A caller may choose their own key, and must not be able to blank a word or a tool's name for everyone.
 # So such a key is registered only if it is this long and has a digit.
 MIN_PASSING_SECRET = 16
@@ -26,6 +27,7 @@ _URL_LOGIN = re.compile(
     )@""",
     re.VERBOSE,
 )
+_UNFINISHED_LOGIN = re.compile(r"(?<=://)(?:[^\s:/@]{0,128}:[^\s/@]*|[\w-]{20,})\Z")
 _URL_PARAMETER = re.compile(
     r"(?i)([?&;](?:password|passwd|pwd|api_?key|client_secret)=)(?![{$<])[^\s&#;\"'\\)>]+"
 )
@@ -73,6 +75,18 @@ def scrub(text: str) -> str:
     if "://" in text:
         text = _URL_PARAMETER.sub(rf"\1{MASK}", _URL_LOGIN.sub(rf"://\g<user>{MASK}@", text))
     return text
+
+
+def scrub_unfinished(text: str) -> str:
+    """`scrub` for a text that is still arriving. An ending that may begin a credential is held back."""
+    text = scrub(text)
+    end = login.start() if (login := _UNFINISHED_LOGIN.search(text, max(len(text) - 700, 0))) else len(text)
+    for secret in _secrets:
+        at = text.find(secret[:MIN_PREFIX], max(len(text) - len(secret), 0))
+        while at >= 0 and not secret.startswith(text[at:]):
+            at = text.find(secret[:MIN_PREFIX], at + 1)
+        end = min(end, at) if at >= 0 else end
+    return text[:end]
 
 
 def well_formed(text: str) -> str:

@@ -118,7 +118,8 @@ class Platform:
     can_edit = False
     drops_repeats = False  # `send` sees to it that a second try is dropped or marked
     max_file_bytes = 0  # of an upload; with 0, a file's text is posted or the file is named
-    previews: Previews | None = None  # set if replies are shown while they are written
+    previews: Previews | None = None  # set if it can show a reply while that is written
+    stream = False  # and whether it does
     answer_prefix = ""  # what a person types ahead of an answer
     activity_seconds = 0.0  # how often `show_activity` is repeated; 0 for never shown
 

@@ -15,7 +15,8 @@ from bonnie.store.outbox import Post
 from bonnie.values import File, Json
 
 SPARE = 200  # characters of each message, for the mark on a repeat and the line that says who decided
-LOOK_UPS = 6  # after this many failed attempts, a look-up or a preview no longer holds the post up
+LOOK_UPS = 6  # after this many failed attempts, a look-up no longer holds the post up
+EDIT_TRIES, EDIT_WAIT_SECONDS = 2, 5  # past either, a reply gives up on becoming its preview
 
 
 def render(post: Post, platform: Platform, file: File | None = None) -> list[str]:
@@ -75,7 +76,7 @@ def deliver(
             return _show_verdict(asked, part, platform, is_open=post.kind == "vote")
         if (post.question or {}).get("verdict") == "answered":
             return {}
-    if preview and platform.previews:
+    if preview and platform.previews and not preview.is_ended:
         receipt = _end_preview(post, preview, part, platform.previews)
         if receipt is not None:
             return receipt
@@ -104,23 +105,27 @@ def _send_once(post: Post, part: Part, platform: Platform) -> Json:
 
 
 def _end_preview(post: Post, preview: Preview, part: Part, previews: Previews) -> Json | None:
-    """The part's receipt if the preview became the part, or None once the preview is removed.
+    """The part's receipt if the preview became the part, or None if the part is yet to be sent.
 
     A question is always a new message, since answers are ordered against the time of its post. So is a
     reply to a steer, which belongs below the steering message.
     """
     is_same_place = (preview.destination, list(preview.answering)) == (post.destination, list(post.answering))
-    if post.kind == "reply" and preview.receipt and preview.is_reliable and is_same_place:
-        with suppress(Refused):
+    if post.kind == "reply" and part.is_first and preview.receipt and preview.is_reliable and is_same_place:
+        try:
             if (receipt := previews.replace(preview, part)) is not None:
+                preview.is_ended = True
                 return receipt
-    try:
-        previews.remove(preview, part)
-    except (Refused, Moved):
-        pass
-    except TryLater as error:
-        if post.attempts < LOOK_UPS:
-            raise TryLater(str(error), seconds=error.seconds) from None  # the part itself was not sent
+        except (Refused, Moved):
+            pass
+        except TryLater as error:
+            if post.attempts < EDIT_TRIES and error.seconds <= EDIT_WAIT_SECONDS:
+                raise TryLater(str(error), seconds=error.seconds) from None  # an edit is safe to repeat
+    with suppress(TryLater):  # the post does not wait: the previewer tries again after it
+        with suppress(Refused, Moved):
+            if preview.receipt or not preview.is_reliable:  # or else no message was ever made
+                previews.remove(preview, part)
+        preview.is_ended = True
     return None
 
 

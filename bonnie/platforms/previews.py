@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from bonnie.platforms.splitting import split
 from bonnie.values import Destination, Json, drop_empty
@@ -18,22 +18,23 @@ MAX_TOOLS_NAMED = 3
 @dataclass(kw_only=True)
 class Preview:
     id: str
+    run_id: str
     destination: Destination
     answering: Sequence[Json] = ()
     began_at: float = 0
     receipt: Json | None = None  # None until the platform has confirmed the message
+    # The rest is not saved, so a preview that another leader began is never reliable.
     is_reliable: bool = False  # every call has had its answer, so none can land after the reply
-    state: Json = field(default_factory=dict)  # the platform's own notes, which are not saved
+    is_ended: bool = False  # it is gone, or has become the reply
+    state: Json = field(default_factory=dict)  # the platform's own notes
 
     @property
     def target(self) -> str:
         return self.destination.target
 
     def to_json(self) -> Json:
-        saved = {"id": self.id, "to": self.destination.to_json(), "began_at": self.began_at}
-        return saved | drop_empty(
-            answering=self.answering, receipt=self.receipt, is_reliable=self.is_reliable
-        )
+        saved = {"id": self.id, "run_id": self.run_id, "to": self.destination.to_json()}
+        return saved | drop_empty(began_at=self.began_at, answering=self.answering, receipt=self.receipt)
 
     @classmethod
     def from_json(cls, saved: Json) -> "Preview":
@@ -60,18 +61,23 @@ class Progress:
         return "\n\n".join(filter(None, [*shown, status])) or PLACEHOLDER
 
 
+class Pace(NamedTuple):
+    seconds: float  # between two updates of one preview
+    bucket: str  # names a rate limit of the platform, which several previews may share
+    bucket_seconds: float  # between the calls in that bucket, on average
+
+
 class Previews:
     """Calls raise `Refused` or `TryLater`, as a platform's do."""
 
-    channel_seconds = 0.1  # between calls, over all conversations
     refresh_seconds = float("inf")  # after which an unchanged preview is shown again
 
-    def seconds(self, preview: Preview) -> float:
-        """The pause between two updates of one preview."""
-        return 1.5
+    def pace(self, preview: Preview) -> Pace:
+        """How soon the preview's next call may follow others."""
+        return Pace(1.5, preview.target, 1.5)
 
     def begin(self, preview: Preview, progress: Progress) -> Json:
-        """Make the message and return its receipt. `update` follows once that is saved."""
+        """Return the receipt, with an `id` if a message was made. `update` follows once that is saved."""
         raise NotImplementedError
 
     def update(self, preview: Preview, progress: Progress) -> None:
@@ -81,6 +87,6 @@ class Previews:
         """Turn the preview into the reply's first part, and return the receipt. None if it cannot be."""
         raise NotImplementedError
 
-    def remove(self, preview: Preview, part: "Part") -> None:
-        """Take the preview away before `part` is sent. It may have no receipt, or be gone already."""
+    def remove(self, preview: Preview, part: "Part | None") -> None:
+        """Take it away before `part`, if any, is sent. It may have no receipt, or be gone already."""
         raise NotImplementedError

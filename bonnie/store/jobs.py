@@ -32,6 +32,16 @@ def claimed(db: ReadTransaction) -> list[RunRow]:
     return runs.select(db, "claimed_by IS NOT NULL")
 
 
+def under_way(db: ReadTransaction) -> list[RunRow]:
+    """The runs whose turn is executing, or waits for its subagents."""
+    executing = [run for run in claimed(db) if run.in_turn]
+    return executing + runs.select(db, f"{_HAS_JOB} AND job = 'children'")
+
+
+def any_ready(db: ReadTransaction) -> bool:
+    return db.one(f"SELECT 1 FROM runs WHERE {_READY} LIMIT 1") is not None
+
+
 def claims_of(db: ReadTransaction, member: str) -> list[Claim]:
     rows = db.all("SELECT id, cancelling, hold_requested FROM runs WHERE claimed_by = ?", (member,))
     return [Claim(*row) for row in rows]

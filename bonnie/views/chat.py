@@ -32,6 +32,7 @@ from bonnie.platforms.forms import Form
 from bonnie.platforms.payload import Payload
 from bonnie.redaction import safe_traceback
 from bonnie.runner import approvers
+from bonnie.runner.previewer import Previewer
 from bonnie.runner.state import lifecycle, typed_answers
 from bonnie.runner.state.admission import CONTROLS, Admitted, answered_question
 from bonnie.runner.state.chat import STALE, Arrival, ChatAdmission, QuestionInFlight
@@ -144,7 +145,9 @@ class Channel(Platform):
         if not self.receive_only:
             if not isinstance(sender := runtime.services.get("outbox"), Sender):
                 sender = Sender(runtime.journal, runtime.bus, mount_context.channels)
-                runtime.services |= {"outbox": sender, "activity": TypingIndicator(runtime, sender.platforms)}
+                sender.previewer = Previewer(runtime, sender.platforms)
+                runtime.services |= {"previews": sender.previewer, "outbox": sender}
+                runtime.services["activity"] = TypingIndicator(runtime, sender.platforms)
             sender.platforms[self.name] = self
         if routes := self.routes():
             self.blueprint = Blueprint(self.name, __name__)

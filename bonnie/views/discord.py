@@ -12,6 +12,7 @@ from bonnie.errors import ConfigError, Unauthenticated, Unavailable
 from bonnie.platforms import wording
 from bonnie.platforms.discord import events as interactions
 from bonnie.platforms.discord.api import NO_PINGS, DiscordPlatform
+from bonnie.platforms.discord.previews import DiscordPreviews
 from bonnie.platforms.errors import PlatformError
 from bonnie.platforms.payload import Payload
 from bonnie.protocols import Finding
@@ -42,6 +43,7 @@ class Discord(Channel, DiscordPlatform):
         bot_token: str | None = None,
         command: str = "ask",
         cancel_command: str = "cancel",
+        stream: bool = False,
         path: str | None = None,
         api_url: str | None = None,
         allow: Allow = None,
@@ -51,6 +53,7 @@ class Discord(Channel, DiscordPlatform):
         super().__init__(
             path=path, api_url=api_url, allow=allow, turn_policy=turn_policy, receive_only=receive_only
         )
+        self.stream, self.previews = stream, DiscordPreviews(self)
         self.public_key, self.bot_token = public_key or "", bot_token or ""
         names = self.command, self.cancel_command = (
             command.removeprefix("/"),

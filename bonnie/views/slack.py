@@ -20,6 +20,7 @@ from bonnie.platforms.payload import Payload
 from bonnie.platforms.slack import events as slack_events
 from bonnie.platforms.slack import modals as slack_modals
 from bonnie.platforms.slack.api import CLOCK_SKEW, SlackPlatform
+from bonnie.platforms.slack.previews import SlackPreviews
 from bonnie.protocols import Finding
 from bonnie.runner.state.admission import Admitted
 from bonnie.store import runs
@@ -49,6 +50,7 @@ class Slack(Channel, SlackPlatform):
         app_token: str | None = None,
         socket_mode: bool = False,
         activity: Literal["status", "reaction", "off"] = "status",
+        stream: bool = False,
         path: str | None = None,
         api_url: str | None = None,
         allow: Allow = None,
@@ -58,6 +60,7 @@ class Slack(Channel, SlackPlatform):
         super().__init__(
             path=path, api_url=api_url, allow=allow, turn_policy=turn_policy, receive_only=receive_only
         )
+        self.stream, self.previews = stream, SlackPreviews(self)
         if activity not in ("status", "reaction", "off"):
             raise ConfigError(
                 f'Slack(activity={activity!r}) is not usable. Use "status", "reaction" or "off".'

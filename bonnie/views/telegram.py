@@ -18,6 +18,7 @@ from bonnie.platforms.payload import Payload
 from bonnie.platforms.telegram import albums as telegram_albums
 from bonnie.platforms.telegram import events as telegram_updates
 from bonnie.platforms.telegram.api import UPDATES, TelegramPlatform
+from bonnie.platforms.telegram.previews import TelegramPreviews
 from bonnie.protocols import Finding
 from bonnie.threads import Stop
 from bonnie.values import Destination, Json, drop_empty
@@ -43,6 +44,7 @@ class Telegram(Channel, TelegramPlatform):
         command: str = "ask",
         polling: bool = False,
         files_folder: str | os.PathLike[str] | None = None,
+        stream: bool = False,
         path: str | None = None,
         api_url: str | None = None,
         allow: Allow = None,
@@ -52,6 +54,7 @@ class Telegram(Channel, TelegramPlatform):
         super().__init__(
             path=path, api_url=api_url, allow=allow, turn_policy=turn_policy, receive_only=receive_only
         )
+        self.stream, self.previews = stream, TelegramPreviews(self)
         self.secret, self.token, self.polling = secret or "", token or "", polling
         self.username = username.strip().removeprefix("@")
         self.command = command.strip().removeprefix("/").lower()

@@ -123,7 +123,8 @@ class DiscordPlatform(Platform):
             try:
                 return _receipt(self.resolve(live[-1], message_of(part)), is_deferred=True)
             except Refused as error:
-                if error.http_status == 404 and time.time() < live[-1].created_at + ACK_SECONDS:
+                is_unknown_yet = error.http_status == 404 and error.cause != "10008"  # and not deleted
+                if is_unknown_yet and time.time() < live[-1].created_at + ACK_SECONDS:
                     raise TryLater(str(error), seconds=0.3) from None
         try:
             return self.post(part)

@@ -3,7 +3,8 @@
 import time
 
 from bonnie.platforms.base import Part
-from bonnie.platforms.discord.api import ACK_SECONDS, NONCE_SECONDS, DiscordPlatform, message_of
+from bonnie.platforms.discord.api import ACK_SECONDS, MERGED, NONCE_SECONDS, DiscordPlatform, message_of
+from bonnie.platforms.discord.tokens import Deferred
 from bonnie.platforms.errors import Refused, TryLater
 from bonnie.platforms.payload import Payload
 from bonnie.platforms.previews import PLACEHOLDER, Preview, Previews, Progress
@@ -15,50 +16,55 @@ class DiscordPreviews(Previews):
         self._discord = discord
 
     def begin(self, preview: Preview, progress: Progress) -> Json:
-        if not (live := self._discord.live_tokens(preview.answering)):
-            return self._discord.post(_part(preview, PLACEHOLDER))
-        text = progress.rendered(self._discord)
-        try:
-            message = self._discord.resolve(live[-1], message_of(_part(preview, text)))
-        except Refused as error:
-            if error.http_status == 404 and time.time() < live[-1].created_at + ACK_SECONDS:
-                raise TryLater(str(error)) from None
-            raise
-        preview.state["shown"] = text
-        return {"id": Payload(message)["id"].id, "interaction": live[-1].id}
+        if live := self._discord.live_tokens(preview.answering[-1:]):
+            return {"interaction": live[0].id}
+        return self._discord.post(_part(preview, PLACEHOLDER))
 
     def update(self, preview: Preview, progress: Progress) -> None:
         if (text := progress.rendered(self._discord)) != preview.state.get("shown"):
-            self._edit(preview, _part(preview, text))
+            # The ID lets the edits go on when the token has run out.
+            preview.receipt = (preview.receipt or {}) | self._edit(preview, _part(preview, text))
             preview.state["shown"] = text
 
     def replace(self, preview: Preview, part: Part) -> Json | None:
-        if self._is_deferred_reply(preview, part) or self._discord.live_tokens(part.answering):
-            return None  # the reply has a place of its own to fill
-        return {"id": Payload(self._edit(preview, part))["id"].id}
+        if self._discord.live_tokens(part.answering):
+            return None  # sending the part fills the deferred reply
+        return self._edit(preview, part)
 
-    def remove(self, preview: Preview, part: Part) -> None:
-        if self._is_deferred_reply(preview, part):
-            return  # sending the part writes over it
-        if (
-            preview.receipt is None
-            and not preview.answering
-            and time.time() < preview.began_at + NONCE_SECONDS
-        ):
+    def remove(self, preview: Preview, part: Part | None) -> None:
+        if deferred := self._deferred(preview):
+            answered = [each["interaction"] for each in part.answering] if part else []
+            # An edit that lands late would write over the reply. But after a try, this may be the reply.
+            is_reusable = preview.is_reliable or (part and part.unsure_since)
+            if deferred.id not in answered or not is_reusable:
+                self._discord.client.delete(f"{deferred.webhook}/messages/@original")
+            elif deferred.id != answered[-1]:
+                self._discord.resolve(deferred, message_of(_part(preview, MERGED)))
+            return
+        if preview.receipt is None and time.time() < preview.began_at + NONCE_SECONDS:
             preview.receipt = self._discord.post(_part(preview, PLACEHOLDER))  # its nonce finds the first one
-        if preview.receipt:
+        if preview.receipt and "id" in preview.receipt:
             self._discord.client.delete(f"/channels/{preview.target}/messages/{preview.receipt['id']}")
 
-    def _is_deferred_reply(self, preview: Preview, part: Part) -> bool:
-        live = {token.id for token in self._discord.live_tokens(part.answering)}
-        return bool(preview.receipt and preview.receipt.get("interaction") in live)
+    def _deferred(self, preview: Preview) -> Deferred | None:
+        """The deferred reply that shows the preview, while it can be written."""
+        is_deferred = preview.receipt is None or "interaction" in preview.receipt
+        return next(iter(self._discord.live_tokens(preview.answering[-1:])), None) if is_deferred else None
 
-    def _edit(self, preview: Preview, part: Part) -> object:
-        assert preview.receipt is not None
-        if "interaction" in preview.receipt and (live := self._discord.live_tokens([preview.receipt])):
-            return self._discord.resolve(live[0], message_of(part))
-        path = f"/channels/{preview.target}/messages/{preview.receipt['id']}"
-        return self._discord.client.patch(path, json=message_of(part))
+    def _edit(self, preview: Preview, part: Part) -> Json:
+        if deferred := self._deferred(preview):
+            try:
+                message = self._discord.resolve(deferred, message_of(part))
+            except Refused as error:
+                if error.http_status == 404 and time.time() < deferred.created_at + ACK_SECONDS:
+                    raise TryLater(str(error)) from None
+                raise
+        elif preview.receipt and "id" in preview.receipt:
+            path = f"/channels/{preview.target}/messages/{preview.receipt['id']}"
+            message = self._discord.client.patch(path, json=message_of(part))
+        else:
+            raise Refused("The deferred reply can no longer be written.")
+        return {"id": Payload(message)["id"].id}
 
 
 def _part(preview: Preview, text: str) -> Part:

@@ -6,7 +6,7 @@ from contextlib import suppress
 from bonnie.platforms.base import Part
 from bonnie.platforms.errors import CannotTell, PlatformError, Refused, TryLater
 from bonnie.platforms.markup import GAP
-from bonnie.platforms.previews import Preview, Previews, Progress
+from bonnie.platforms.previews import Pace, Preview, Previews, Progress
 from bonnie.platforms.slack.api import CLOCK_SKEW, SlackPlatform, metadata, place_of, section
 from bonnie.values import Json
 
@@ -19,10 +19,14 @@ _LIVE = re.compile(r"(?<=[<@])(?=\S)|(?<=!)(?=\[)|(?<=&)(?=#)|(?<=:/)(?=/)")
 class SlackPreviews(Previews):
     """`state["streamed"]` is what an open stream shows. Without it the message is edited."""
 
-    channel_seconds = 1.5  # a workspace takes 50 edits a minute, and verdicts need some
-
     def __init__(self, slack: SlackPlatform) -> None:
         self._slack = slack
+
+    def pace(self, preview: Preview) -> Pace:
+        """A minute, a workspace takes 20 starts, 100 appends and 50 edits. Each reply needs an edit too."""
+        if preview.receipt is None:
+            return Pace(0, "start", 3.6)
+        return Pace(1, "append", 0.7) if "streamed" in preview.state else Pace(2, "edit", 2.3)
 
     def begin(self, preview: Preview, progress: Progress) -> Json:
         channel, thread = place_of(preview.target)
@@ -64,7 +68,7 @@ class SlackPreviews(Previews):
         self._write(preview, part.text, part.id)
         return {"id": _address(preview)["ts"], "channel": _address(preview)["channel"]}
 
-    def remove(self, preview: Preview, part: Part) -> None:
+    def remove(self, preview: Preview, part: Part | None) -> None:
         if preview.receipt is None:
             Part(
                 id=preview.id, destination=preview.destination, text="", unsure_since=preview.began_at
@@ -72,8 +76,14 @@ class SlackPreviews(Previews):
             with suppress(CannotTell):
                 preview.receipt = self._find(preview)
         if preview.receipt:
-            self._stop_stream(preview)
-            self._slack.method("chat.delete", json=_address(preview))
+            with suppress(TryLater):  # the deletion has a rate limit of its own
+                self._stop_stream(preview)
+            try:
+                self._slack.method("chat.delete", json=_address(preview))
+            except Refused as error:
+                if error.cause == "streaming_state_conflict":
+                    raise TryLater(str(error)) from None
+                raise
 
     def _find(self, preview: Preview) -> Json | None:
         """An open stream has no metadata. It is known by the fact that only its owner can stop it."""

@@ -4,7 +4,7 @@ import zlib
 
 from bonnie.platforms.base import Part
 from bonnie.platforms.errors import Refused
-from bonnie.platforms.previews import PLACEHOLDER, Preview, Previews, Progress
+from bonnie.platforms.previews import PLACEHOLDER, Pace, Preview, Previews, Progress
 from bonnie.platforms.telegram.api import TelegramPlatform, place_of
 from bonnie.values import Json
 
@@ -15,9 +15,10 @@ class TelegramPreviews(Previews):
     def __init__(self, telegram: TelegramPlatform) -> None:
         self._telegram = telegram
 
-    def seconds(self, preview: Preview) -> float:
-        """Edits count among a group's twenty posts a minute, and the reply needs some of those."""
-        return 4.0 if preview.target.startswith("-") else 1.5
+    def pace(self, preview: Preview) -> Pace:
+        """Edits count among a group's twenty posts a minute, over all its topics. Replies need some too."""
+        chat = preview.target.partition("/")[0]
+        return Pace(3.2, chat, 4.5) if chat.startswith("-") else Pace(1.5, chat, 1.5)
 
     def begin(self, preview: Preview, progress: Progress) -> Json:
         if not preview.target.startswith("-"):
@@ -43,7 +44,7 @@ class TelegramPreviews(Previews):
         self._edit(preview.receipt, part.text)
         return preview.receipt
 
-    def remove(self, preview: Preview, part: Part) -> None:
+    def remove(self, preview: Preview, part: Part | None) -> None:
         if (receipt := preview.receipt) and "draft" not in receipt:
             self._telegram.client.call(
                 "deleteMessage", chat_id=receipt["chat"], message_id=int(receipt["id"])

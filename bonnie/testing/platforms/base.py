@@ -92,6 +92,7 @@ class FakePlatform:
         self.groups_fail = False  # makes each look-up of a group fail
         self.forms: dict[str, Form] = {}  # by person: the modal that they have open
         self.drafts: dict[str, str] = {}  # by target: a preview that is not a message
+        self.throttled = 0  # how many calls met the rate limit
         self.downloads: dict[str, Reply] = {}  # by path
         self.lock = threading.Condition()
         self._numbers = itertools.count(1001)
@@ -213,8 +214,15 @@ class FakePlatform:
         """The platform's own form of `limit`, `error`, `late_error` or `refuse`."""
         raise NotImplementedError
 
-    def attempt(self, target: str, land: Callable[[], Reply], *, bucket: str = "") -> Reply | None:
-        """Take a valid post, subject to the planned faults and the rate limit."""
+    def attempt(
+        self,
+        target: str,
+        land: Callable[[], Reply],
+        *,
+        bucket: str = "",
+        rate: tuple[int, float] | None = None,
+    ) -> Reply | None:
+        """Take a valid post, subject to the planned faults and the rate limit, or the bucket's own `rate`."""
         planned = next(
             (each for each in self._planned if each.times > 0 and each.target in ("", target)), None
         )
@@ -229,11 +237,13 @@ class FakePlatform:
             is_silent = planned.fault in ("lost", "drop", "hang")
             return None if is_silent else self.failure(planned.fault, planned.seconds)
         if self.rate:
+            most, seconds = rate or self.rate
             recent, now = self._recent[bucket or target], time.monotonic()
-            while recent and recent[0] <= now - self.rate[1]:
+            while recent and recent[0] <= now - seconds:
                 recent.popleft()
-            if len(recent) >= self.rate[0]:
-                return self.failure("limit", recent[0] + self.rate[1] - now)
+            if len(recent) >= most:
+                self.throttled += 1
+                return self.failure("limit", recent[0] + seconds - now)
             recent.append(now)
         return land()
 

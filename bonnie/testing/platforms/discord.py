@@ -25,6 +25,7 @@ class Interaction:
     message: Posted | None = None  # the one that was pressed, or the original reply
     is_deferred: bool = False
     is_expired: bool = False
+    is_deleted: bool = False  # its original reply
 
 
 class FakeDiscord(FakePlatform):
@@ -56,7 +57,11 @@ class FakeDiscord(FakePlatform):
     @property
     def loading(self) -> list[Interaction]:
         """The deferred replies that have not been resolved."""
-        return [each for each in self.interactions.values() if each.is_deferred and not each.message]
+        return [
+            each
+            for each in self.interactions.values()
+            if each.is_deferred and not (each.message or each.is_deleted)
+        ]
 
     def _tick(self) -> int:
         with self.lock:
@@ -197,6 +202,8 @@ class FakeDiscord(FakePlatform):
                 if method == "PATCH":
                     return self.attempt(channel, partial(self._write, post, data), bucket=f"edit {channel}")
                 self.delete(post)
+                for each in self.interactions.values():
+                    each.is_deleted |= each.message is post
                 return Reply(status=204)
             case ["POST", "channels", channel, "typing"]:
                 self.activity.append(channel)
@@ -220,6 +227,13 @@ class FakeDiscord(FakePlatform):
             return _error(404, 10015, "Unknown Webhook")
         if interaction.is_expired:
             return _error(401, 50027, "Invalid Webhook Token")
+        if interaction.is_deleted and method != "POST":
+            return _error(404, 10008, "Unknown Message")
+        if method == "DELETE":
+            if interaction.message:
+                self.delete(interaction.message)
+            interaction.is_deleted = True
+            return Reply(status=204)
         if method == "GET":
             return Reply({"content": interaction.message.text if interaction.message else ""})
 

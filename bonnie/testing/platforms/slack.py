@@ -19,6 +19,15 @@ from urllib.parse import urlencode
 from bonnie.testing.platforms.base import Call, Delivery, FakePlatform, Form, Posted, Reply, units
 from bonnie.values import File, Json, drop_empty
 
+# Calls a minute, for the whole workspace.
+_TIERS = {
+    "chat.startStream": 20,
+    "chat.stopStream": 20,
+    "chat.appendStream": 100,
+    "chat.update": 50,
+    "chat.delete": 50,
+}
+
 
 class FakeSlack(FakePlatform):
     name = "slack"
@@ -267,7 +276,7 @@ class FakeSlack(FakePlatform):
             return _error(problem)
         return self._land(data, lambda post: None)
 
-    def _land(self, data: Json, complete: Callable[[Posted], object]) -> Reply | None:
+    def _land(self, data: Json, complete: Callable[[Posted], object], method: str = "") -> Reply | None:
         channel, thread = re.sub("^U", "D", data["channel"]), data.get("thread_ts")
         data = data | {"channel": channel}
         target = f"{channel}/{thread}" if thread else f"{channel}/dm" if channel[0] == "D" else channel
@@ -281,7 +290,9 @@ class FakeSlack(FakePlatform):
             self.history[channel].append(shown | {"user": self.bot, "bot_id": "B0000001"})
             return Reply({"ok": True, "channel": channel, "ts": post.id})
 
-        return self.attempt(target, land, bucket=channel)
+        return self.attempt(
+            target, land, bucket=method or channel, rate=(_TIERS[method], 60) if method else None
+        )
 
     def _complete_upload(self, data: Json) -> Reply | None:
         announced, content = self._uploads.pop(json.loads(data["files"])[0]["id"], ({}, None))
@@ -299,7 +310,7 @@ class FakeSlack(FakePlatform):
         }
         if needed - data.keys() or "metadata" in data:
             return _error("invalid_arguments")
-        return self._land(data | {"text": ""}, lambda post: self._append(post, data))
+        return self._land(data | {"text": ""}, lambda post: self._append(post, data), "chat.startStream")
 
     def _append(self, post: Posted, data: Json) -> None:
         """A task in progress is shown as a last line."""
@@ -319,12 +330,15 @@ class FakeSlack(FakePlatform):
             return _error("message_not_found")
         if method.endswith("Stream") and not post.is_streaming:
             return _error("message_not_in_streaming_state")
-        if method == "chat.update":
-            if post.is_streaming:
-                return _error("streaming_state_conflict")
-            if problem := _problem(data) or "msg_too_long" * (len(data["text"].encode()) > 4000):
-                return _error(problem)
+        if not method.endswith("Stream") and post.is_streaming:
+            return _error("streaming_state_conflict")
+        if method == "chat.update" and (
+            problem := _problem(data) or "msg_too_long" * (len(data["text"].encode()) > 4000)
+        ):
+            return _error(problem)
         [listed] = [message for message in self.history[data["channel"]] if message["ts"] == post.id]
+
+        was_question = "blocks" in post.request  # whose verdict names a person, on purpose
 
         def change() -> Reply:
             if method == "chat.delete":
@@ -337,10 +351,11 @@ class FakeSlack(FakePlatform):
             elif "blocks" in data:  # without them, the old ones stay
                 post.text = data["blocks"][0]["text"]["text"] if data["blocks"] else data["text"]
                 post.buttons = _buttons(data)
+                self.pings += [] if was_question else _pings(post.text)
             listed.update(drop_empty(text=post.text, metadata=data.get("metadata")))
             return Reply({"ok": True})
 
-        return self.attempt(post.target, change, bucket=method)
+        return self.attempt(post.target, change, bucket=method, rate=(_TIERS[method], 60))
 
     def _page(self, query: Json) -> Reply:
         root, start = query.get("ts"), int(query.get("cursor", 0))
