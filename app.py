@@ -20,7 +20,9 @@ def find_order(order_id: str) -> dict[str, str]:
 
 def ledger() -> closing[sqlite3.Connection]:
     """Stands in for a payment provider, and like one it takes an idempotency key."""
-    folder = Path(os.environ.get("BONNIE_JOURNAL") or ".bonnie").expanduser()
+    journal = os.environ.get("BONNIE_JOURNAL", "")
+    folder = Path(journal if journal and "://" not in journal else ".bonnie").expanduser()
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # a journal on PostgreSQL makes none
     db = sqlite3.connect(folder / "refunds.db", isolation_level=None)
     db.execute("CREATE TABLE IF NOT EXISTS refunds (order_id TEXT PRIMARY KEY, cents INTEGER, key TEXT)")
     return closing(db)

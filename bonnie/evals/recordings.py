@@ -76,6 +76,8 @@ def replay(
 
 
 def _differences(then: Exchange, now: Exchange) -> Iterator[str]:
+    if now.state == "declined":
+        yield f"is now declined by a guard: {now.reply}"
     old, new = ([each for each in side.actions if not each.is_refused] for side in (then, now))
     matcher = SequenceMatcher(None, list(map(_identity, old)), list(map(_identity, new)), autojunk=False)
     for change, old_start, old_end, new_start, new_end in matcher.get_opcodes():

@@ -12,15 +12,17 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from bonnie.agent import Bonnie
-from bonnie.errors import TurnStopped
+from bonnie.errors import Declined, TurnStopped
 from bonnie.evals.cases import Answer, Case, Step
 from bonnie.evals.exchanges import Exchange, read_exchanges
 from bonnie.evals.stand_ins import StandIns
+from bonnie.guards import Quota
 from bonnie.journal import Journal
 from bonnie.models import resolve_model
 from bonnie.node import Node
 from bonnie.protocols import ChatModel
 from bonnie.runner.config import AgentProfile, RunnerConfig, TurnConfig
+from bonnie.runner.guards import Guards
 from bonnie.runner.runtime import Runtime
 from bonnie.store import runs
 from bonnie.tools.sandbox import Sandbox
@@ -65,6 +67,9 @@ class _TrialConfig(RunnerConfig):
         self._real, self._stand_ins, self._trial, self._folder = real, stand_ins, trial, folder
         self._sandboxes: dict[Sandbox, Sandbox] = {}
         self.sources, self.tool_observers, self.tool_sets = {}, [], {}
+        # A replay sends days of messages in seconds, which no rate limit or budget would allow.
+        checks = [guard for guard in real.guards.all if not isinstance(guard, Quota)]
+        self.guards = Guards(checks, self.call_user_code)
         self.on_usage = None  # it would bill a real customer
         self.workspaces = self._own(real.workspaces) if isinstance(real.workspaces, Sandbox) else None
 
@@ -100,14 +105,23 @@ class _Player:
     def __init__(self, runtime: Runtime, case: Case, stop: threading.Event) -> None:
         self.runtime, self.run_id = runtime, f"eval-{new_id()}"
         self._case, self._stop = case, stop
-        self._seq = 0
+        self._seq = 0  # the run's last record before the current message
 
     def say(self, step: Step) -> Exchange:
-        if self._seq:
-            self._admit(kind="cancel")  # withdraws a question that the case left open
+        if self._admit(kind="cancel").id:  # it withdraws a question that the case left open
             self.runtime.wait_for_rest(self.run_id, seconds=float("inf"), abandoned=self._stop.is_set)
+        with self.runtime.journal.read() as db:
+            run = runs.find(db, self.run_id)
+        self._seq = run.seq if run else 0
         if step.clear:
             self._admit(kind="clear")
+        try:
+            self._converse(step)
+        except Declined as declined:  # the message, or an answer
+            return replace(self._exchange(), texts=[step.text], state="declined", reply=str(declined))
+        return self._exchange()
+
+    def _converse(self, step: Step) -> None:
         sender = step.principal or self._case.principal
         principal = sender.principal() if sender else APP
         run = self._admit(
@@ -119,16 +133,12 @@ class _Player:
             output_schema=step.output_schema,
         )
         answers = list(step.answers)
-        while run.suspend and (answer := self._answer_to(run, answers)):
+        while run.suspend and (answer := self._next_answer(answers)):
             answers.remove(answer)
             given = [GivenAnswer(answer.text, answer.approved)]
             run = self._admit(
                 kind="answer", answers=given, question_id=run.suspend.tool_call_id, principal=principal
             )
-        exchange = self._exchange()
-        with self.runtime.journal.read() as db:
-            self._seq = runs.get(db, self.run_id).seq
-        return exchange
 
     def _admit(self, **fields: Any) -> Run:
         case = self._case
@@ -144,16 +154,16 @@ class _Player:
             )
         )
         if not admitted.input_id:
-            return Run(self.run_id, "")
+            return Run(admitted.run_id, "")
         run = self.runtime.wait(self.run_id, admitted.input_id, abandoned=self._stop.is_set)
         if self._stop.is_set():
             raise TurnStopped
         return run
 
-    def _answer_to(self, run: Run, answers: Sequence[Answer]) -> Answer | None:
+    def _next_answer(self, answers: Sequence[Answer]) -> Answer | None:
         waiting = [each for each in self._exchange().actions if each.asked and not each.verdict]
         return next((each for each in answers if not each.to or any(map(each.to.describes, waiting))), None)
 
     def _exchange(self) -> Exchange:
         with self.runtime.journal.read() as db:
-            return read_exchanges(db, self.run_id, self._seq)[0]
+            return next(iter(read_exchanges(db, self.run_id, self._seq)), Exchange())

@@ -10,8 +10,11 @@ from hands_support import MCP_SERVER, obey, order
 from bonnie import (
     MCP,
     Approval,
+    Declined,
     Destination,
+    Guard,
     Price,
+    RateLimit,
     Sandbox,
     Schedule,
     Slack,
@@ -123,6 +126,18 @@ def test_a_tool_that_this_caller_lacks_may_be_barred_but_not_misspelt(attempt):
     case = {"messages": "Hi", "expect": {"not_called": ["refund", "Look-up."]}}
     (failure,) = attempt(case, "Hello.", tools=lambda run, principal: [look_up]).failures
     assert "names Look-up." in failure
+
+
+def test_guards_are_real_and_quotas_are_not(attempt):
+    class NoCards(Guard):
+        def on_message(self, run, principal, text):
+            if "4242" in text:
+                raise Declined("No cards.")
+
+    case = {"messages": ["4242", "a", "4242", {"text": "b", "answers": "4242"}, "c"]}
+    script = ["A", call("ask_human", question="Which?"), "C"]
+    outcome = attempt(case, *script, guards=[NoCards(), RateLimit(1, per=60)])
+    assert [each.reply for each in outcome.exchanges] == ["No cards.", "A", "No cards.", "No cards.", "C"]
 
 
 def test_no_follow_up_is_kept_or_fired(attempt):
