@@ -19,6 +19,7 @@ COMMANDS = (
     "doctor",
     "eval",
     "init",
+    "journal",
     "prune",
     "runs",
     "sandbox",

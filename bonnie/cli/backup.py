@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from bonnie.cli.journals import journal_option
-from bonnie.errors import JournalUnavailable
+from bonnie.errors import BonnieError
 from bonnie.journal import Journal
 from bonnie.store import sqlite_upkeep
 from bonnie.store.sqlite import SqliteBackend
@@ -20,30 +20,32 @@ from bonnie.store.sqlite import SqliteBackend
 def backup(file: Path, journal: Journal, force: bool) -> None:
     """Copy the journal to FILE, also while serving.
 
-    To restore it: stop the server, move the journal's folder aside, and copy FILE into a new one as
-    journal.db. What was done after the backup is forgotten, and can be done again.
+    FILE is a SQLite file, whichever database holds the journal. To restore it, stop the servers and run
+    `bonnie journal copy FILE TO`. What was done after the backup is forgotten, and can be done again.
     """
-    if not isinstance(backend := journal.backend, SqliteBackend):
-        raise click.ClickException("Back up a journal on PostgreSQL with pg_dump, or your host's backups.")
     journal.open()
-    if file.resolve().is_relative_to(backend.folder.resolve()):
+    if journal.folder and file.resolve().is_relative_to(journal.folder.resolve()):
         raise click.ClickException(f"{file} is inside the journal's folder. Choose a place outside it.")
     if file.exists() and not (force and file.is_file()):
         raise click.ClickException(f"{file} exists. Choose another name, or replace a file with --force.")
     try:
-        _write(backend, file)
-    except (OSError, JournalUnavailable) as error:
+        _write(journal, file)
+    except (OSError, BonnieError) as error:
         reason = str(getattr(error, "strerror", None) or error).rstrip(".")
         raise click.ClickException(f"No backup was written to {file}: {reason}.") from None
     click.echo(f"Copied the journal to {file} ({file.stat().st_size / 1e6:.1f} MB).")
 
 
-def _write(backend: SqliteBackend, file: Path) -> None:
+def _write(journal: Journal, file: Path) -> None:
     """The name appears only on a whole copy, which its owner alone can read."""
     with tempfile.TemporaryDirectory(prefix=".bonnie-backup-", dir=file.parent) as folder:
         copy = Path(folder, "journal.db")
         copy.touch(0o600)
-        sqlite_upkeep.backup(backend, copy)
+        if isinstance(journal.backend, SqliteBackend):
+            sqlite_upkeep.backup(journal.backend, copy)
+        else:
+            with journal.read() as db:
+                sqlite_upkeep.export(db, copy)
         copy.replace(file)
     descriptor = os.open(file.parent, os.O_RDONLY)
     try:

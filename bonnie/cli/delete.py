@@ -19,7 +19,7 @@ from bonnie.operations.wording import plural
     "--vacuum/--no-vacuum",
     default=True,
     show_default=True,
-    help="Write the journal afresh, so that no stray copy stays in it. A server's writes wait meanwhile.",
+    help="Also clear old copies of its rows. On SQLite, a server's writes wait meanwhile.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print the erased IDs as JSON.")
 def delete(run_id: str, journal: Journal, yes: bool, vacuum: bool, as_json: bool) -> None:

@@ -1,7 +1,6 @@
 """`bonnie prune`: remove old finished runs."""
 
 import re
-import time
 
 import click
 
@@ -33,14 +32,17 @@ def age(text: str) -> float:
     help="How long a run must have been idle, such as 90d or 12h.",
 )
 @click.option("--dry-run", is_flag=True, help="List what would go, and remove nothing.")
-@click.option("--vacuum", is_flag=True, help="Also shrink the file. A server's writes wait meanwhile.")
+@click.option("--vacuum", is_flag=True, help="Also vacuum. On SQLite, a server's writes wait meanwhile.")
 @click.option("--json", "as_json", is_flag=True, help="Print the IDs, and why others are kept, as JSON.")
 def prune(journal: Journal, older_than: float, dry_run: bool, vacuum: bool, as_json: bool) -> None:
     """Remove old finished runs, with their files.
 
-    It is safe while the server runs. Work in progress, open questions and undelivered posts are kept.
+    It is safe while the server runs. Work in progress, open questions, undelivered posts and
+    follow-ups are kept.
     """
-    pruned = erasure.prune(journal, time.time() - older_than, dry_run=dry_run)
+    with journal.read() as db:  # on PostgreSQL, the runs bear the database's time and not this machine's
+        before = db.now - older_than
+    pruned = erasure.prune(journal, before, dry_run=dry_run)
     if as_json:
         echo_json({"dry_run": dry_run, "runs": pruned.run_ids, "kept": pruned.kept})
     else:

@@ -6,9 +6,10 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from bonnie.errors import BonnieError, TurnStopped
-from bonnie.journal import Journal
+from bonnie.journal import VERSION, Journal
 from bonnie.operations import disk
 from bonnie.operations.wording import duration, plural
 from bonnie.protocols import ChatModel, Finding, Prompt
@@ -18,9 +19,13 @@ from bonnie.store.sqlite import SqliteBackend
 from bonnie.threads import Stop
 from bonnie.values import Message
 
+if TYPE_CHECKING:
+    from bonnie.store.postgres.url import DatabaseUrl
+
 MODEL_SECONDS = 30
 LEAST_FREE_BYTES = 50_000_000
 RECENT_SECONDS = 3600
+RESTORE = "Restore a backup; `bonnie backup --help` says how."
 
 
 class Advisory(Finding):
@@ -30,7 +35,7 @@ class Advisory(Finding):
 def of_journal(journal: Journal) -> Iterator[Finding]:
     """Creates no journal: one made by whoever runs this might not be the server's to write."""
     if not isinstance(journal.backend, SqliteBackend):
-        yield from _contents(journal)
+        yield from _database(journal, journal.backend.url)
         return
     folder, place = journal.backend.folder, disk.nearest_existing(journal.backend.folder)
     if not place.is_dir() or not os.access(place, os.W_OK | os.X_OK):
@@ -45,17 +50,54 @@ def of_journal(journal: Journal) -> Iterator[Finding]:
     yield from _disk(folder, place)
 
 
+def _database(journal: Journal, url: "DatabaseUrl") -> Iterator[Finding]:
+    """It migrates nothing either: that would shut out the replicas of an earlier version."""
+    from bonnie.store.postgres import upkeep
+
+    server = upkeep.examine(url)
+    if server.is_read_only:
+        yield Finding(f"{url.name} is read-only.", "Name the primary server, not a standby.")
+    elif server.format < VERSION and not server.may_create:
+        remedy = "Grant it CREATE on the database, or give it the schema."
+        yield Finding(f"The user may not make the journal's tables in {url.name}.", remedy)
+    elif server.format < VERSION:
+        yield Finding(
+            f"The journal will be {'migrated' if server.format else 'made'} in {url.name} at the next start."
+        )
+    elif server.missing:
+        yield Finding(f"{url.name} is damaged: it lacks {server.missing}", RESTORE)
+    elif server.unwritable:
+        remedy = "Grant it SELECT, INSERT, UPDATE and DELETE on all tables in the schema."
+        yield Finding(f"The user lacks a privilege on the table {server.unwritable}.", remedy)
+    else:
+        yield from _contents(journal)
+    if server.unsynced:
+        text = f"The database has {server.unsynced} off, so its crash can lose acknowledged messages."
+        yield Advisory(text, f"Set {server.unsynced} = on.")
+    if server.max_connections < 2 * url.max_connections:  # a deployment overlaps two processes
+        yield Advisory(
+            f"The database takes {server.max_connections} connections, which is too few for two processes.",
+            f"Lower max_connections= in the URL from {url.max_connections}, or use a pooler.",
+        )
+    if server.is_in_clear:
+        yield Advisory(
+            "The connection to the database is not encrypted.",
+            "Unless its network is private, add sslmode=require to the URL.",
+        )
+
+
 def _contents(journal: Journal) -> Iterator[Finding]:
     backend = journal.backend
     name = backend.path if isinstance(backend, SqliteBackend) else journal.name
     try:
         if isinstance(backend, SqliteBackend) and (damage := sqlite_upkeep.damage(backend)):
-            remedy = "Restore a backup; `bonnie backup --help` says how."
-            yield Finding(f"{name} is damaged: {damage}", remedy)
+            yield Finding(f"{name} is damaged: {damage}", RESTORE)
             return
         with journal.read() as db:
             posts, refusals = outbox.backlog(db), rejections.counted(db)
     except BonnieError as error:
+        if not journal.folder:
+            raise
         yield Finding(
             str(error), "If the file is damaged, restore a backup; `bonnie backup --help` says how."
         )
@@ -63,11 +105,11 @@ def _contents(journal: Journal) -> Iterator[Finding]:
     serving = "A server owns it." if leader_answers(journal) else "No server is running on it."
     yield Finding(f"{name} is sound. {serving}")
     for channel, state, count, oldest in posts:
-        if (age := time.time() - oldest) > 60 or state == "failed":
+        if (age := db.now - oldest) > 60 or state == "failed":
             text = f"{plural(count, 'post')} to {channel}: {state}, the oldest for {duration(age)}."
             yield Advisory(text, "`bonnie trace --problems` says why, and how to retry.")
     for each in refusals:
-        if (age := time.time() - each.time) < RECENT_SECONDS:
+        if (age := db.now - each.time) < RECENT_SECONDS:
             yield Advisory(f"A request on {each.channel} was refused {duration(age)} ago.", each.reason)
 
 

@@ -110,9 +110,13 @@ def _prune_occurrences(journal: Journal, before: float, erased_runs: set[str], *
 
 
 def purge_deleted_data(journal: Journal, *, vacuum: bool) -> None:
-    """Take erased text off the disk."""
+    """Take erased text off the disk. PostgreSQL only frees its room, and keeps it in its log and backups."""
     if isinstance(journal.backend, SqliteBackend):
         sqlite_upkeep.purge_deleted_data(journal.backend, vacuum=vacuum)
+    elif vacuum:
+        from bonnie.store.postgres import upkeep
+
+        upkeep.vacuum(journal.backend.url)
 
 
 def _old_roots(journal: Journal, before: float) -> Iterator[list[str]]:

@@ -9,7 +9,10 @@ from typing import Any
 from sqlite_utils import Database
 
 from bonnie.errors import Conflict
-from bonnie.store.sqlite import BUSY_SECONDS, MIGRATIONS, SqliteBackend, closing_database
+from bonnie.store import copying, layout
+from bonnie.store.backend import VERSION
+from bonnie.store.sqlite import BUSY_SECONDS, SqliteBackend, closing_database
+from bonnie.store.transaction import ReadTransaction, Transaction
 
 CHECKPOINT_SECONDS = 10
 
@@ -19,7 +22,7 @@ def damage(backend: SqliteBackend) -> str:
     with backend.reader() as db, closing(Database(memory=True, execute_plugins=False)) as fresh:
         if (verdict := db.execute("PRAGMA quick_check(1)").fetchall()[0][0]) != "ok":
             return str(verdict)
-        fresh.executescript("\n".join(path.read_text() for path in MIGRATIONS.values()))
+        fresh.executescript(layout.sqlite_script())
         missing = sorted(_schema_parts(fresh) - _schema_parts(db))
     return f"it lacks {missing[0]}" if missing else ""
 
@@ -34,6 +37,14 @@ def backup(backend: SqliteBackend, target: Path) -> None:
     with backend.reader() as db, closing_database(target) as copy:
         db.conn.backup(copy.conn)
         copy.disable_wal()
+
+
+def export(source: ReadTransaction, target: Path) -> None:
+    """Write the same kind of file as `backup` does, from a snapshot of a journal on another database."""
+    with closing_database(target) as copy:
+        copy.executescript(f"BEGIN; {layout.sqlite_script()}\nPRAGMA user_version = {VERSION}; COMMIT")
+        copying.copy_rows(source, Transaction(copy, source.now))
+        copy.conn.commit()
 
 
 def purge_deleted_data(backend: SqliteBackend, *, vacuum: bool) -> None:

@@ -32,9 +32,8 @@ def prepare(url: DatabaseUrl, *, create: bool) -> str:
     """Bring the schema to this version's format, and return the journal's ID. Raises `ConfigError`."""
     try:
         with Connection.to(url) as connection:
-            if (encoding := connection.info.parameter_status("server_encoding")) not in ("UTF8", "SQL_ASCII"):
-                raise ConfigError(f"The database of {url.name} stores {encoding}. Use one that stores UTF8.")
-            version = _format(connection, url)
+            require_utf8(connection, url)
+            version = saved_format(connection, url)
             if not version and not create:
                 raise ConfigError(f"There is no journal in {url.name}. Check the database and schema=.")
             if version < VERSION:  # otherwise no lock is taken, so that a frozen writer holds up no start
@@ -46,10 +45,15 @@ def prepare(url: DatabaseUrl, *, create: bool) -> str:
                 connection.run(f'DELETE FROM "{url.schema}".members WHERE false')
             return str(journal_id)
     except psycopg.Error as error:
-        raise ConfigError(_explained(url, error)) from None
+        raise ConfigError(explained(url, error)) from None
 
 
-def _format(connection: Connection, url: DatabaseUrl) -> int:
+def require_utf8(connection: Connection, url: DatabaseUrl) -> None:
+    if (encoding := connection.info.parameter_status("server_encoding")) not in ("UTF8", "SQL_ASCII"):
+        raise ConfigError(f"The database of {url.name} stores {encoding}. Use one that stores UTF8.")
+
+
+def saved_format(connection: Connection, url: DatabaseUrl) -> int:
     """Zero if the schema is empty, or absent."""
     query = "SELECT tablename FROM pg_catalog.pg_tables WHERE schemaname = ?"
     tables = {name for (name,) in connection.run(query, (url.schema,)).rows}
@@ -70,7 +74,7 @@ def _migrate(connection: Connection, url: DatabaseUrl) -> None:
         " SET LOCAL idle_in_transaction_session_timeout = '30s';"
         f" SELECT pg_advisory_xact_lock({journal_lock(url.schema)})"
     )
-    version = _format(connection, url)  # another replica may have been first
+    version = saved_format(connection, url)  # another replica may have been first
     # `IF NOT EXISTS` would need the right to create schemas, even where this one was made for the user.
     if not connection.run("SELECT 1 FROM pg_catalog.pg_namespace WHERE nspname = ?", (url.schema,)).rows:
         connection.run(f'CREATE SCHEMA "{url.schema}"')
@@ -81,7 +85,7 @@ def _migrate(connection: Connection, url: DatabaseUrl) -> None:
     connection.run(f"UPDATE journal SET format = {VERSION}; COMMIT")
 
 
-def _explained(url: DatabaseUrl, error: psycopg.Error) -> str:
+def explained(url: DatabaseUrl, error: psycopg.Error) -> str:
     said = error.diag.message_primary or str(error).strip().splitlines()[0]
     said = re.sub(r"^connection (failed|is bad): (connection to server .*? failed: )?(FATAL: +)?", "", said)
     remedy = next(remedy for cause, remedy in _REMEDIES.items() if re.search(cause, said, re.IGNORECASE))

@@ -1,0 +1,60 @@
+"""Moves a journal to another place or database, whole or not at all."""
+
+from bonnie.errors import Conflict
+from bonnie.journal import Journal
+from bonnie.runner.events.relays import leader_answers
+from bonnie.store import copying
+from bonnie.store.transaction import ReadTransaction
+from bonnie.tools.sandbox.workspace import WORKSPACES
+
+
+def copy(source: Journal, target: Journal) -> dict[str, int]:
+    """Returns the number of rows, by table. Raises `Conflict` unless both are idle and the target empty."""
+    # Before it is opened, which would migrate it under a server of an earlier version.
+    if source.folder and leader_answers(source):
+        raise _in_use(source)
+    with source.read() as db:
+        _require_idle(source, db)
+    if source.name == target.name:
+        raise Conflict(f"FROM and TO are both {source.name}.")
+    _require_own_folder(target)
+    with target.read() as db:  # before any lock, since two names may lead to one journal
+        _require_empty(target, db)
+    # The source is locked too, so that nothing is acknowledged there that the copy lacks.
+    with source.transaction() as old, target.transaction() as new:
+        _require_empty(target, new)
+        counts = copying.copy_rows(old, new)
+        _require_idle(source, old)  # a server may have started meanwhile
+    return counts
+
+
+def _require_idle(journal: Journal, db: ReadTransaction) -> None:
+    if journal.folder:
+        is_used = bool(journal.live_members(db))
+    else:
+        from bonnie.store.postgres import upkeep
+
+        is_used = upkeep.leased_members(db) > 0
+    if is_used:
+        raise _in_use(journal)
+
+
+def _in_use(journal: Journal) -> Conflict:
+    after_a_kill = (
+        "" if journal.folder else " After a kill, wait for its lease to end: 30 seconds by default."
+    )
+    return Conflict(f"The journal in {journal.name} is in use. Stop every server on it first.{after_a_kill}")
+
+
+def _require_empty(target: Journal, db: ReadTransaction) -> None:
+    if table := copying.first_used_table(db):
+        other = "folder" if target.folder else "schema="
+        raise Conflict(f"The journal in {target.name} is not empty: it has {table}. Name a new {other}.")
+    _require_idle(target, db)
+
+
+def _require_own_folder(target: Journal) -> None:
+    if target.folder and target.folder.is_dir():
+        names = {path.name for path in target.folder.iterdir()} - {WORKSPACES, "lost+found"}
+        if names and "journal.db" not in names:
+            raise Conflict(f"The folder {target.name} is not empty, and holds no journal. Name a new folder.")
