@@ -131,7 +131,7 @@ class RunApi:
     def ensure(self, caller: Caller, address: str) -> tuple[str, int]:
         stored = self._stored(caller, address)
         while (run := self._bound(caller, stored, "send")) is None:
-            with self.journal.transaction() as tx:
+            with self.journal.transaction(concurrent=True) as tx:
                 if runs.at(tx, stored) is None:
                     run = runs.create(tx, channel=caller.channel, address=stored, owner=caller.principal.name)
                     break
@@ -150,7 +150,7 @@ class RunApi:
         while True:
             judged = self._bound(caller, given.address, "send")
             given = self.runtime.input_guards.check(given)
-            with self.journal.transaction() as tx:
+            with self.journal.transaction(concurrent=True) as tx:
                 # The rule judged one run; the message must not reach another that took its place.
                 now = runs.at(tx, given.address)
                 if (now and now.id) == (judged and judged.id):
@@ -306,7 +306,7 @@ class RunApi:
     def cancel(self, caller: Caller, run_id: str, turn_id: str = "") -> Cancellation:
         try:
             self._guard(caller, run_id, "control")
-            with self.journal.transaction(urgent=True) as tx:
+            with self.journal.transaction(urgent=True, run_id=run_id) as tx:
                 return lifecycle.cancel(tx, runs.get(tx, run_id), turn_id)
         except NotFound:
             return Cancellation("not_active")
@@ -348,7 +348,7 @@ class RunApi:
             trace=trace,
         )
         given = self.runtime.input_guards.check(given)
-        with self.journal.transaction() as tx:
+        with self.journal.transaction(run_id=run_id) as tx:
             runs.get(tx, run_id)
             row = inbox.find(tx, run_id, admit(tx, given, self.runtime.config.limits).input_id)
         if row is None:

@@ -178,7 +178,7 @@ class Sender:
             post = replace(post, parts=post.parts or courier.render(post, platform, file))
             if not courier.may_still_land(post):
                 post = replace(post, sending_since=0)
-            with self._journal.transaction() as tx:
+            with self._journal.transaction(concurrent=True, as_leader=True) as tx:
                 if not outbox.begin_attempt(tx, post):
                     return
             outcome = courier.deliver(post, platform, asked, file, preview)
@@ -189,9 +189,10 @@ class Sender:
         except Exception as error:
             log.error("Posting on %s raised %s", channel, safe_traceback(error))
             outcome = TryLater(f"The channel's code raised {type(error).__name__}.", may_have_landed=True)
+        moves = isinstance(outcome, Moved) or (isinstance(outcome, dict) and "opened" in outcome)
         while stops == self._stops:  # a receipt is worth waiting for: without it the part may repeat
             try:
-                with self._journal.transaction() as tx:
+                with self._journal.transaction(concurrent=not moves, as_leader=True) as tx:
                     self._save(tx, post, outcome)
                     if preview and (preview.is_ended or _is_the_post(preview, outcome)):
                         previews.erase(tx, preview.id)

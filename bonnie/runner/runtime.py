@@ -3,9 +3,10 @@
 import threading
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 
-from bonnie.errors import NotFound
+from bonnie.errors import JournalUnavailable, NotFound
 from bonnie.journal import Journal
 from bonnie.protocols import Service
 from bonnie.runner.auth_failures import AuthFailureCounter
@@ -44,7 +45,7 @@ class Runtime:
     def admit(self, given: Input) -> Admitted:
         """Returns once the input is on disk, and not before. The guards see it first."""
         given = self.input_guards.check(given)
-        with self.journal.transaction() as tx:
+        with self.journal.transaction(concurrent=True) as tx:
             return admit(tx, given, self.config.limits)
 
     def hand_off(self, tx: Transaction, given: Input, *, opens_thread: bool, root_text: str = "") -> Admitted:
@@ -87,7 +88,7 @@ class Runtime:
         with self.bus.subscribe(run_id) as subscription:
             while True:
                 is_stopping = self.stopping.is_set() and not self.is_executing(run_id)
-                with self.journal.read() as db:
+                with self._outlasting_outage(deadline, abandoned), self.journal.read() as db:
                     row = inbox.find(db, run_id, input_id)
                     if row is None:
                         raise NotFound(f"The run {run_id} was deleted.")
@@ -101,7 +102,17 @@ class Runtime:
                             return replace(run, state="interrupted", response="")
                         if gives_up or run.state == "waiting":
                             return run
-                subscription.wait(min(remaining, 0.05 if self.stopping.is_set() else POLL_SECONDS))
+                pause = 0.05 if self.stopping.is_set() else POLL_SECONDS
+                subscription.wait(min(deadline - time.monotonic(), pause))
+
+    def _outlasting_outage(
+        self, deadline: float, abandoned: Callable[[], bool]
+    ) -> AbstractContextManager[None]:
+        """The input is saved, so a 503 from a database that is restarting would invite a second one."""
+        is_patient = self.journal.is_shared and time.monotonic() < deadline
+        if is_patient and not self.stopping.is_set() and not abandoned():
+            return suppress(JournalUnavailable)
+        return nullcontext()
 
     def wait_for_rest(self, run_id: str, *, seconds: float, abandoned: Callable[[], bool]) -> None:
         """Until the run is in no turn, for a turn that answers no input."""

@@ -80,7 +80,7 @@ class OccurrenceRunner:
         return now
 
     def _change(self, fire: Fire, change: Callable[[Transaction, Occurrence], Occurrence]) -> None:
-        with self._runtime.journal.transaction() as tx:
+        with self._runtime.journal.transaction(as_leader=True) as tx:
             saved = occurrences.find(tx, fire.id)
             if saved is None or saved.state not in occurrences.UNFINISHED:
                 return

@@ -225,6 +225,7 @@ def backlog(db: ReadTransaction) -> dict[str, tuple[int, float]]:
 
 def seen(db: ReadTransaction, key: str) -> tuple[str, str] | None:
     """The run and input IDs under which the key was admitted, if it was."""
+    db.lock(f"key {key}")
     row: tuple[str, str] | None = db.one("SELECT run_id, input_id FROM input_keys WHERE key = ?", (key,))
     return row
 

@@ -214,6 +214,7 @@ class RunRow:
 
 _COLUMNS = [each.name for each in fields(RunRow)][:-3]
 _FIRST_JSON = _COLUMNS.index("output")
+_PARENT_ID = _COLUMNS.index("parent_id")
 _values = attrgetter(*_COLUMNS)
 _INSERT = (
     f"INSERT INTO runs ({', '.join(_COLUMNS)}) VALUES ({', '.join('?' * len(_COLUMNS))}) RETURNING number"
@@ -230,7 +231,11 @@ def _stored(column: int, value: Any) -> Any:
 def select(db: ReadTransaction, where: str, parameters: Sequence[Any] = ()) -> list[RunRow]:
     if isinstance(db, Transaction):
         db.flush()
-    return [_load(db, row) for row in db.all(_SELECT + where, parameters)]
+    while True:
+        rows = db.all(_SELECT + where, parameters)
+        newly_locked = [row for row in rows if db.lock_tree(row[0], row[_PARENT_ID])]
+        if not newly_locked:  # otherwise they may have changed during the wait
+            return [_load(db, row) for row in rows]
 
 
 def _load(db: ReadTransaction, row: Sequence[Any]) -> RunRow:
@@ -245,6 +250,7 @@ def _load(db: ReadTransaction, row: Sequence[Any]) -> RunRow:
 def find(db: ReadTransaction, run_id: str) -> RunRow | None:
     if isinstance(db, Transaction) and run_id in db.rows:
         return cast(RunRow, db.rows[run_id])
+    db.lock_tree(run_id)
     row = db.one(_SELECT + "id = ?", (run_id,))
     return _load(db, row) if row else None
 
@@ -259,8 +265,8 @@ def get(db: ReadTransaction, run_id: str) -> RunRow:
 
 def at(db: ReadTransaction, address: str) -> RunRow | None:
     """The run that serves the address now."""
-    row = db.one(_SELECT + "id = (SELECT run_id FROM addresses WHERE address = ?)", (address,))
-    return _load(db, row) if row else None
+    db.lock(f"address {address}")
+    return next(iter(select(db, "id = (SELECT run_id FROM addresses WHERE address = ?)", (address,))), None)
 
 
 def create(tx: Transaction, run_id: str = "", **columns: Any) -> RunRow:

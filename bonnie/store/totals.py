@@ -63,13 +63,13 @@ def read(db: ReadTransaction) -> list[Totals]:
 def count(tx: Transaction, channel: str, run_id: str, seq: int, body: Body) -> None:
     """Add to the totals if this new record ends a turn, or tells of something that no turn's end counts."""
     if isinstance(body, StateChanged) and body.state in ENDINGS:
-        tx.execute(_ADD, _of_turn(tx, channel, run_id, seq, body.state))
+        tx.execute_last(_ADD, _of_turn(tx, channel, run_id, seq, body.state))
     elif isinstance(body, HistoryCompacted | ReplyDiscarded):
-        tx.execute(_ADD, Totals(channel, "", math.inf).with_spending([Usage(*body.usage)]))
+        tx.execute_last(_ADD, Totals(channel, "", math.inf).with_spending([Usage(*body.usage)]))
     elif isinstance(body, CallTimedOut):
-        tx.execute(_ADD, Totals(channel, "", math.inf, tool_timeouts=1))
+        tx.execute_last(_ADD, Totals(channel, "", math.inf, tool_timeouts=1))
     elif isinstance(body, LateResult):
-        tx.execute(_ADD, Totals(channel, "", math.inf, late_results=1))
+        tx.execute_last(_ADD, Totals(channel, "", math.inf, late_results=1))
 
 
 def _of_turn(tx: Transaction, channel: str, run_id: str, seq: int, state: str) -> Totals:

@@ -189,7 +189,7 @@ class Channel(Platform):
                 return self._admission.is_expected(db, heard, wait_for_receipt)
 
         def admit(wait_for_receipt: bool) -> Admitted:
-            with self.runtime.journal.transaction(urgent=True) as tx:
+            with self.runtime.journal.transaction(urgent=True, concurrent=True) as tx:
                 admitted = self._admission.hear(tx, checked, sender, arrival, wait_for_receipt)
                 if also and admitted.outcome not in ("duplicate", "refused"):
                     also(tx)
@@ -330,7 +330,7 @@ class Channel(Platform):
 
     def _note(self, outcome: Any, reason: str, target: str, sender: str) -> None:
         address, name = target and f"{self.name}/{target}", sender and f"{self.name}:{sender}"
-        with self.runtime.journal.transaction(urgent=True) as tx:
+        with self.runtime.journal.transaction(urgent=True, concurrent=True) as tx:
             rejections.note(tx, self.name, outcome, reason, address=address, sender=name)
 
     def _view(self, handler: Handler) -> Callable[[], Response]:

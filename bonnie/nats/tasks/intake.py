@@ -130,7 +130,7 @@ class StreamIntake:
         given = self._runtime.input_guards.check(
             task.as_input(message, key=delivery, address=f"nats/js/{attempt_id}", redelivered_by_broker=True)
         )
-        with self._runtime.journal.transaction() as tx:
+        with self._runtime.journal.transaction(concurrent=True) as tx:
             admitted = admit(tx, given, self._runtime.config.limits)
             if admitted.outcome != "duplicate":
                 attempt = Attempt(task.task_id, attempt_id, admitted.run_id, self._agent_id)

@@ -1,0 +1,98 @@
+"""A loopback TCP proxy that puts delay and faults between Bonnie and a test's database."""
+
+import socket
+import threading
+import time
+from contextlib import suppress
+
+
+class Proxy:
+    def __init__(self, target_port, round_trip=0.0):
+        self.round_trip = round_trip  # in seconds
+        self.lost_replies = 0  # this many commits land, and then their connection breaks
+        self.lost_commits = 0  # this many commits never reach the database
+        self.loses_every = 0  # if set, so does the reply to every commit of this many
+        self.commits = self.requests = self.most_connections = 0
+        self._target_port = target_port
+        self._is_cut = False
+        self._passing = threading.Event()
+        self._passing.set()
+        self._lock = threading.Lock()
+        self._pairs = set()
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.port = self._listener.getsockname()[1]
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def cut(self):
+        """Break every connection, and each new one, until `mend`."""
+        with self._lock:
+            self._is_cut = True
+            pairs = list(self._pairs)
+        for pair in pairs:
+            self._end(pair)
+
+    def stall(self):
+        """Keep the connections open and pass nothing on, as a broken network does, until `mend`."""
+        self._passing.clear()
+
+    def mend(self):
+        self._is_cut = False
+        self._passing.set()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+        self.cut()
+        self._passing.set()
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                threading.Thread(target=self._serve, args=self._listener.accept()[:1], daemon=True).start()
+
+    def _serve(self, client):
+        with client, suppress(OSError), socket.create_connection(("127.0.0.1", self._target_port)) as server:
+            pair, drops_reply = (client, server), threading.Event()
+            with self._lock:
+                if self._is_cut:
+                    return
+                self._pairs.add(pair)
+                self.most_connections = max(self.most_connections, len(self._pairs))
+            back = (pair, server, client, lambda data: not drops_reply.is_set())
+            (replies := threading.Thread(target=self._pump, args=back, daemon=True)).start()
+            self._pump(pair, client, server, lambda data: self._passes(data, drops_reply))
+            replies.join()
+
+    def _passes(self, request, drops_reply):
+        with self._lock:
+            self.requests += 1
+            if request.endswith(b"COMMIT\0"):
+                self.commits += 1
+                if self.lost_commits:
+                    self.lost_commits -= 1
+                    return False
+                if self.lost_replies or (self.loses_every and self.commits % self.loses_every == 0):
+                    self.lost_replies = max(self.lost_replies - 1, 0)
+                    drops_reply.set()
+        return True
+
+    def _pump(self, pair, source, sink, passes):
+        with suppress(OSError):
+            sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while (data := source.recv(1 << 20)) and passes(data):
+                if self.round_trip:
+                    time.sleep(self.round_trip / 2)
+                self._passing.wait()
+                sink.sendall(data)
+        self._passing.wait()
+        self._end(pair)
+
+    def _end(self, pair):
+        with self._lock:
+            self._pairs.discard(pair)
+        for end in pair:
+            with suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
