@@ -51,6 +51,7 @@ if TYPE_CHECKING:
     from bonnie.views.github import GitHub as GitHub
     from bonnie.views.slack import Slack as Slack
     from bonnie.views.telegram import Telegram as Telegram
+    from bonnie.views.webchat import WebChat as WebChat
 
 # Each name is imported when it is first used, so that a start pays only for what it needs.
 _MODULES = {
@@ -93,6 +94,7 @@ _MODULES = {
     "TurnFailed": "errors",
     "Unauthenticated": "errors",
     "Usage": "values",
+    "WebChat": "views.webchat",
     "allow_anonymous": "auth",
     "bearer_token": "auth",
     "load_env": "settings",

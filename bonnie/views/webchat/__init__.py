@@ -1,0 +1,58 @@
+"""The channel for an application's own customers. `WebChat` is the entry point.
+
+All that a browser is sent comes from `conversation.Conversation`, which holds only what a customer may see.
+"""
+
+import re
+from collections.abc import Iterable
+
+from flask import Blueprint
+
+from bonnie.auth import Authenticator
+from bonnie.errors import ConfigError
+from bonnie.views.routing import MountContext
+from bonnie.views.webchat.access import BrowserAccess
+from bonnie.views.webchat.routes import ChatViews
+from bonnie.views.webchat.service import CHANNEL, ChatService
+
+
+class WebChat:
+    """Serves the Vercel AI SDK's protocol, AG-UI and a chat box, apart from the run API and its credentials.
+
+    `authenticator` names the signed-in customer. `visitors=True` admits everyone else, each with an identity
+    of their own. `origins` are the other sites whose pages may call it. `show_tools` names the tools whose
+    calls and results a customer sees.
+    """
+
+    name = CHANNEL
+
+    def __init__(
+        self,
+        *,
+        authenticator: Authenticator | None = None,
+        visitors: bool = False,
+        origins: Iterable[str] = (),
+        show_tools: Iterable[str] = (),
+        path: str = "/chat",
+    ) -> None:
+        if authenticator is None and not visitors:
+            raise ConfigError("WebChat admits nobody. Give it authenticator=, or visitors=True, or both.")
+        if authenticator is not None and not callable(authenticator):
+            raise ConfigError("WebChat's authenticator= takes a function of the request.")
+        self.path = "/" + path.strip("/")
+        if not re.fullmatch(r"(/[\w.~-]+)+", self.path):
+            raise ConfigError(f"WebChat has path={path!r}. Give one such as /chat.")
+        self._access = BrowserAccess(authenticator, visitors, _texts("origins", origins))
+        self._show_tools = frozenset(_texts("show_tools", show_tools))
+        self.blueprint: Blueprint | None = None  # made when the channel is mounted
+
+    def mount(self, mount_context: MountContext) -> None:
+        service = ChatService(mount_context.api, self._show_tools)
+        self.blueprint = ChatViews(service, self._access).blueprint(self.path)
+
+
+def _texts(setting: str, given: object) -> list[str]:
+    values = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [None]
+    if not all(isinstance(value, str) for value in values):
+        raise ConfigError(f"WebChat has {setting}={given!r}. Give a list of strings.")
+    return list(map(str, values))

@@ -1,0 +1,229 @@
+"""AG-UI's messages, and its events."""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from bonnie import wire
+from bonnie.errors import BadRequest
+from bonnie.values import Answer, File, Json
+from bonnie.views.webchat.conversation import (
+    FAILED,
+    TOOL_FAILED,
+    Asked,
+    Attachment,
+    Conversation,
+    Exchange,
+    Part,
+    ShownCall,
+    Text,
+)
+from bonnie.views.webchat.service import NewMessage, Posted, Reply
+from bonnie.views.webchat.streaming import FileUrl, added_text, file_from_base64, file_from_url
+
+DENIED = "The call was not approved."
+
+
+# `wire.Body` lowers the case of every key.
+class _Source(wire.Body):
+    type: str
+    value: str
+    mimetype: str = ""
+
+
+class _Content(wire.Body):
+    type: str
+    text: str = ""
+    source: _Source | None = None
+    metadata: Any = None
+
+
+class _Message(wire.Body):
+    id: str
+    role: str
+    content: Any = ""
+
+
+class _UserMessage(wire.Body):
+    content: str | list[_Content]
+
+
+class _Payload(wire.Body):
+    text: str = ""
+    approved: bool | None = None
+    editedargs: Any = None
+
+
+class _Resume(wire.Body):
+    interruptid: str
+    status: str
+    payload: str | _Payload = ""
+
+
+class Request(wire.Body):
+    threadid: str
+    runid: str
+    messages: list[_Message]
+    resume: list[_Resume] | None = None
+
+    def posted(self) -> Posted:
+        replies = [Reply(entry.interruptid, _answer(entry)) for entry in self.resume or ()]
+        candidates = self.messages[-1:] if replies else self.messages
+        newest = next((message for message in reversed(candidates) if message.role == "user"), None)
+        if newest is None:
+            return Posted(self.threadid, None, replies)
+        content = wire.validate(_UserMessage, {"content": newest.content}).content
+        if isinstance(content, str):
+            return Posted(self.threadid, NewMessage(newest.id, content), replies)
+        text = "\n\n".join(part.text for part in content if part.type == "text")
+        files = [_file(part) for part in content if part.type != "text"]
+        return Posted(self.threadid, NewMessage(newest.id, text, files), replies)
+
+
+def _answer(entry: _Resume) -> Answer | None:
+    if entry.status not in ("resolved", "cancelled"):
+        raise BadRequest("A resume's status is resolved or cancelled.")
+    if entry.status == "cancelled":
+        return None
+    if isinstance(entry.payload, str):
+        return Answer(entry.payload)
+    if entry.payload.editedargs is not None:
+        raise BadRequest("A customer cannot change a call's arguments. Reject it, and say what you want.")
+    return Answer(entry.payload.text, entry.payload.approved)
+
+
+def _file(part: _Content) -> File:
+    if part.source is None:
+        raise BadRequest("A content part that is not text needs a source.")
+    filename = str(part.metadata.get("filename", "")) if isinstance(part.metadata, dict) else ""
+    read = file_from_base64 if part.source.type == "data" else file_from_url
+    return read(part.source.value, filename, part.source.mimetype)
+
+
+def history(conversation: Conversation, file_url: FileUrl) -> list[Json]:
+    return _messages(conversation.exchanges, file_url)
+
+
+def _messages(exchanges: Iterable[Exchange], file_url: FileUrl) -> list[Json]:
+    messages: list[Json] = []
+    for exchange in exchanges:
+        if exchange.message_id:
+            messages.append(
+                {"id": exchange.message_id, "role": "user", "content": _content(exchange, file_url)}
+            )
+        for part in exchange.parts:
+            if not isinstance(part, ShownCall):
+                messages.append(
+                    {"id": part.id, "role": "assistant", "content": _as_text(part, file_url).text}
+                )
+                continue
+            function = {"name": part.name, "arguments": json.dumps(part.arguments)}
+            calls = [{"id": part.id, "type": "function", "function": function}]
+            messages.append({"id": part.id, "role": "assistant", "toolCalls": calls})
+            if (result := _result(part)) is not None:
+                messages.append(
+                    {"id": f"{part.id}-result", "role": "tool", "toolCallId": part.id, "content": result}
+                )
+    return messages
+
+
+def _content(exchange: Exchange, file_url: FileUrl) -> str | list[Json]:
+    files: list[Json] = [
+        {
+            "type": "image" if file.media_type.startswith("image/") else "document",
+            "source": {"type": "url", "value": file_url(file), "mimeType": file.media_type},
+            "metadata": {"filename": file.filename},
+        }
+        for file in exchange.files
+    ]
+    return [{"type": "text", "text": exchange.text}, *files] if files else exchange.text
+
+
+def _as_text(part: Text | Attachment, file_url: FileUrl) -> Text:
+    """An assistant's message cannot hold a file, so that becomes a Markdown link."""
+    if isinstance(part, Text):
+        return part
+    label = "".join(
+        f"\\{char}" if char in "\\`*_[]<>&!~" else char for char in " ".join(part.filename.split())
+    )
+    return Text(part.id, f"[{label}]({file_url(part)})")
+
+
+def _result(call: ShownCall) -> str | None:
+    return {"done": call.result, "failed": TOOL_FAILED, "denied": DENIED}.get(call.state)
+
+
+def _interrupt(asked: Asked) -> Json:
+    interrupt: Json = {"id": asked.id, "message": asked.prompt}
+    if asked.call:
+        schema = {"type": "object", "properties": {"approved": {"type": "boolean"}}, "required": ["approved"]}
+        return interrupt | {"reason": "tool_call", "toolCallId": asked.call.id, "responseSchema": schema}
+    examples = {"examples": list(asked.options)} if asked.options else {}
+    return interrupt | {"reason": "input_required", "responseSchema": {"type": "string"} | examples}
+
+
+def refusal(request: Request, message: str) -> Iterator[Json]:
+    yield {"type": "RUN_STARTED", "threadId": request.threadid, "runId": request.runid}
+    yield {"type": "RUN_ERROR", "message": message}
+
+
+class AgUiEncoder:
+    """Each run begins with the saved history, which brings the client whatever happened while it was away."""
+
+    def __init__(self, request: Request, conversation: Conversation, file_url: FileUrl) -> None:
+        self._ids = {"threadId": request.threadid, "runId": request.runid}
+        self._conversation, self._file_url = conversation, file_url
+
+    def begin(self, sent: Exchange) -> Iterator[Json]:
+        yield {"type": "RUN_STARTED"} | self._ids
+        yield self._snapshot(sent)
+
+    def _snapshot(self, sent: Exchange) -> Json:
+        exchanges = [
+            replace(exchange, parts=sent.parts) if exchange.id == sent.id else exchange
+            for exchange in self._conversation.exchanges
+        ]
+        return {"type": "MESSAGES_SNAPSHOT", "messages": _messages(exchanges, self._file_url)}
+
+    def change(self, old: Part | None, new: Part) -> Iterator[Json]:
+        if isinstance(new, ShownCall):
+            yield from self._call(old, new)
+            return
+        text = _as_text(new, self._file_url)
+        if old is None:
+            yield {"type": "TEXT_MESSAGE_START", "messageId": text.id, "role": "assistant"}
+        if delta := added_text(old, text):
+            yield {"type": "TEXT_MESSAGE_CONTENT", "messageId": text.id, "delta": delta}
+        if not text.is_draft:
+            yield {"type": "TEXT_MESSAGE_END", "messageId": text.id}
+
+    def _call(self, old: Part | None, call: ShownCall) -> Iterator[Json]:
+        about = {"toolCallId": call.id}
+        if old is None:
+            yield {"type": "TOOL_CALL_START", "toolCallName": call.name, "parentMessageId": call.id} | about
+            yield {"type": "TOOL_CALL_ARGS", "delta": json.dumps(call.arguments)} | about
+            yield {"type": "TOOL_CALL_END"} | about
+        if (result := _result(call)) is not None:
+            yield {"type": "TOOL_CALL_RESULT", "messageId": f"{call.id}-result", "content": result} | about
+
+    def retract(self, draft: Text, sent: Exchange) -> Iterator[Json]:
+        yield {"type": "TEXT_MESSAGE_END", "messageId": draft.id}
+        yield self._snapshot(sent)
+
+    def finish(self, exchange: Exchange) -> Iterator[Json]:
+        # A wait for staff is no interrupt: a client refuses to send more until it has answered those.
+        outcome: Json = {"type": "cancelled" if exchange.state == "cancelled" else "success"}
+        if exchange.asked:
+            outcome = {"type": "interrupt", "interrupts": [_interrupt(exchange.asked)]}
+        if exchange.state == "failed":
+            yield from self.fail(FAILED)
+        else:
+            yield {
+                "type": "RUN_FINISHED",
+                "outcome": outcome,
+                "result": {"state": exchange.state},
+            } | self._ids
+
+    def fail(self, message: str) -> Iterator[Json]:
+        yield {"type": "RUN_ERROR", "message": message}

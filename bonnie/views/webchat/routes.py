@@ -1,0 +1,176 @@
+"""The web chat's routes."""
+
+from collections.abc import Callable, Iterator
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from flask import Blueprint, Response, request, send_from_directory, url_for
+
+from bonnie import wire
+from bonnie.errors import BadRequest, Conflict, RunNotWaiting, TooLarge, Unavailable
+from bonnie.values import Json, Principal
+from bonnie.views.api import streams
+from bonnie.views.api.downloads import download_response
+from bonnie.views.routing import error_response, json_response, read_raw
+from bonnie.views.webchat import ag_ui, ai_sdk, box
+from bonnie.views.webchat.access import BrowserAccess
+from bonnie.views.webchat.conversation import Conversation, Exchange
+from bonnie.views.webchat.service import CHANNEL, STALE, ChatService
+from bonnie.views.webchat.streaming import FileUrl, encode, question_of, stream_exchange
+
+MAX_REQUEST_BYTES = 32 * 1024 * 1024  # clients send their whole history, files included
+MAX_JSON_VALUES = 500_000
+VERSION_HEADER = "AI-SDK-Version"  # a browser does not say which version its page has
+STATIC = Path(__file__).with_name("static")
+UNAVAILABLE = "The chat is busy or unavailable. Please try again soon."
+CLOSED = "This conversation takes no more messages. Please start a new one."
+
+
+class ChatViews:
+    def __init__(self, service: ChatService, access: BrowserAccess) -> None:
+        self._service, self._access = service, access
+
+    def blueprint(self, path: str) -> Blueprint:
+        blueprint = Blueprint(CHANNEL, __name__, url_prefix=path)
+        routes: list[tuple[str, str, Callable[..., Response]]] = [
+            ("POST", "/ai-sdk", self.ai_sdk),
+            ("GET", "/ai-sdk/<chat_id>/stream", self.ai_sdk_resume),
+            ("POST", "/ag-ui", self.ag_ui),
+            ("GET", "/conversations", self.conversations),
+            ("GET", "/conversations/<chat_id>", self.history),
+            ("GET", "/conversations/<chat_id>/box", self.box_updates),
+            ("GET", "/conversations/<chat_id>/files/<digest>", self.file),
+            ("POST", "/conversations/<chat_id>/stop", self.stop),
+        ]
+        for method, rule, view in routes:
+            blueprint.add_url_rule(rule, view.__name__, self._protected(view), methods=[method, "OPTIONS"])
+        blueprint.add_url_rule("/box.<any(js, css):suffix>", "box", _box_file)
+        return blueprint
+
+    def _protected(self, view: Callable[..., Response]) -> Callable[..., Response]:
+        def serve(**parts: str) -> Response:
+            try:
+                self._access.check_site()
+                is_preflight = request.method == "OPTIONS"
+                response = (
+                    json_response(None, 204) if is_preflight else view(self._access.principal(), **parts)
+                )
+            except Exception as error:
+                response = error_response(_for_customers(error))
+            self._access.add_cors_headers(response)
+            response.headers["X-Content-Type-Options"] = "nosniff"
+            return response
+
+        return serve
+
+    def ai_sdk(self, principal: Principal) -> Response:
+        posted = ai_sdk.parse(_read_json())
+        if "respond-async" in request.headers.get("Prefer", ""):
+            self._service.post(principal, posted)
+            return json_response(None, 202)
+
+        def begin() -> Iterator[bytes]:
+            sent = self._service.post(principal, posted)
+            return self._ai_sdk_stream(self._service.open(principal, posted.chat_id), posted.chat_id, sent)
+
+        return self._streamed(begin, ai_sdk.HEADERS)
+
+    def ai_sdk_resume(self, principal: Principal, chat_id: str) -> Response:
+        conversation = self._service.open(principal, chat_id)
+        if conversation.state != "running":
+            return json_response(None, 204)
+        running = conversation.exchanges[-1]  # a client can replace only the last of its messages
+        return self._streamed(
+            lambda: self._ai_sdk_stream(conversation, chat_id, Exchange(running.id)), ai_sdk.HEADERS
+        )
+
+    def _ai_sdk_stream(self, conversation: Conversation, chat_id: str, sent: Exchange) -> Iterator[bytes]:
+        encoder = ai_sdk.AiSdkEncoder(
+            _file_url(chat_id), can_reset=request.headers.get(VERSION_HEADER) == "7"
+        )
+        return chain(
+            stream_exchange(encoder, conversation, self._service.follow(conversation), sent), [ai_sdk.DONE]
+        )
+
+    def ag_ui(self, principal: Principal) -> Response:
+        run_input = wire.validate(ag_ui.Request, _read_json())
+        posted = run_input.posted()
+
+        def begin() -> Iterator[bytes]:
+            try:
+                sent = self._service.post(principal, posted)
+            except RunNotWaiting:
+                return iter([encode(ag_ui.refusal(run_input, STALE))])
+            conversation = self._service.open(principal, posted.chat_id)
+            encoder = ag_ui.AgUiEncoder(run_input, conversation, _file_url(posted.chat_id))
+            return stream_exchange(encoder, conversation, self._service.follow(conversation), sent)
+
+        return self._streamed(begin)
+
+    def conversations(self, principal: Principal) -> Response:
+        return json_response({"conversations": self._service.conversations(principal)})
+
+    def history(self, principal: Principal, chat_id: str) -> Response:
+        conversation = self._service.open(principal, chat_id)
+        format_name = request.args.get("format", "ai-sdk")
+        if format_name == "box":
+            return json_response(box.view(conversation, principal))
+        if format_name not in ("ai-sdk", "ag-ui"):
+            raise BadRequest("format is ai-sdk or ag-ui.")
+        history = ai_sdk.history if format_name == "ai-sdk" else ag_ui.history
+        messages = history(conversation, _file_url(chat_id))
+        question = question_of(conversation.current)
+        return json_response(
+            {"id": chat_id, "state": conversation.state, "question": question, "messages": messages}
+        )
+
+    def box_updates(self, principal: Principal, chat_id: str) -> Response:
+        conversation = self._service.open(principal, chat_id)
+        return self._streamed(lambda: box.follow(conversation, principal, self._service.follow(conversation)))
+
+    def file(self, principal: Principal, chat_id: str, digest: str) -> Response:
+        return streams.paced(download_response(self._service.file(principal, chat_id, digest)))
+
+    def stop(self, principal: Principal, chat_id: str) -> Response:
+        return json_response({"stopped": self._service.stop(principal, chat_id)})
+
+    def _streamed(self, begin: Callable[[], Iterator[bytes]], headers: Json | None = None) -> Response:
+        """The stream's slot is taken before `begin` saves anything, so that a 503 means nothing was saved."""
+        chunks: list[Iterator[bytes]] = []
+        limit = self._service.runtime.config.limits.streams
+        response = streams.streamed(chain.from_iterable(chunks), limit, "text/event-stream", b":\n\n")
+        try:
+            chunks.append(begin())
+        except BaseException:
+            response.close()
+            raise
+        response.headers.update(headers or {})
+        return response
+
+
+def _read_json() -> Any:
+    raw = read_raw(MAX_REQUEST_BYTES)
+    # Parsing takes far more memory for many small values than for a few long strings.
+    if raw.count(b",") + raw.count(b"[") + raw.count(b"{") > MAX_JSON_VALUES:
+        raise TooLarge("The history is too long. Send only the newest message.")
+    return wire.decode(raw)
+
+
+def _file_url(chat_id: str) -> FileUrl:
+    """Made now, because a stream outlives its request's context."""
+    prefix = url_for(".file", chat_id=chat_id, digest="-", _external=True).removesuffix("-")
+    return lambda file: prefix + file.digest
+
+
+def _for_customers(error: Exception) -> Exception:
+    """These errors name runs, limits and settings, which are the operator's business."""
+    if isinstance(error, RunNotWaiting):
+        return RunNotWaiting(STALE)
+    if isinstance(error, Conflict):
+        return Conflict(CLOSED)
+    return Unavailable(UNAVAILABLE) if isinstance(error, Unavailable) else error
+
+
+def _box_file(suffix: str) -> Response:
+    return send_from_directory(STATIC, f"box.{suffix}", max_age=300)

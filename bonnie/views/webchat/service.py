@@ -1,0 +1,193 @@
+"""What a customer can do, whichever protocol their browser speaks."""
+
+import hashlib
+import json
+import re
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
+from urllib.parse import quote
+
+from bonnie.api import Caller, RunApi
+from bonnie.errors import BadRequest, JournalUnavailable, NotFound, RunNotWaiting, TooLarge
+from bonnie.redaction import scrub
+from bonnie.runner import approvers
+from bonnie.runner.events import stream
+from bonnie.store import attachments, runs
+from bonnie.values import Answer, File, Input, Json, Principal
+from bonnie.views.webchat.conversation import Attachment, Conversation, Exchange, reply_id
+from bonnie.wire import MAX_BODY, MAX_FILE_BYTES, MAX_FILES, timestamp
+
+CHANNEL = "web"
+MAX_LISTED = 100
+MAX_TITLE = 60
+STALE = "That question is no longer open."
+ONLY_FILES = "(see the files that follow)"
+
+_ID = re.compile(r"[A-Za-z0-9_.:@~+=-]{1,128}")
+
+
+@dataclass(frozen=True)
+class NewMessage:
+    id: str
+    text: str
+    files: Sequence[File] = ()
+
+
+@dataclass(frozen=True)
+class Reply:
+    """A customer's answer to the question with this ID. With no `answer`, they withdraw from it."""
+
+    question_id: str
+    answer: Answer | None
+
+
+@dataclass(frozen=True)
+class Posted:
+    """All that is taken from a request. The rest of a browser's history is never believed."""
+
+    chat_id: str
+    message: NewMessage | None
+    replies: Sequence[Reply] = ()
+
+
+class ChatService:
+    def __init__(self, api: RunApi, show_tools: Collection[str]) -> None:
+        self.runtime = api.runtime
+        self._api, self._show_tools = api, show_tools
+
+    def conversations(self, principal: Principal) -> list[Json]:
+        with self.runtime.journal.read() as db:
+            rows = runs.latest_of_owner(db, principal.name, CHANNEL, MAX_LISTED)
+        return [
+            {
+                "id": run.address.rpartition("/")[2],
+                "title": run.title,
+                "updated_at": timestamp(run.updated_at),
+            }
+            for run in (row.view() for row in rows)
+        ]
+
+    def open(self, principal: Principal, chat_id: str) -> Conversation:
+        """An ID that this customer has never used gives an empty conversation."""
+        with self.runtime.journal.read() as db:
+            run = runs.at(db, _address(principal, chat_id))
+            conversation = Conversation(run.id if run else "", principal, self._show_tools)
+            conversation.catch_up(db)
+        return conversation
+
+    def follow(self, conversation: Conversation) -> Iterator[None]:
+        """Keeps the conversation current, and yields at least every second until the server stops."""
+        runtime = self.runtime
+        batches = stream.follow(
+            runtime.journal, runtime.bus, conversation.run_id, conversation.cursor, runtime.stopping.is_set
+        )
+        for events in batches:
+            try:
+                with runtime.journal.read() as db:
+                    if runs.find(db, conversation.run_id) is None:
+                        return
+                    conversation.catch_up(db, events)
+            except JournalUnavailable:
+                return
+            yield
+
+    def post(self, principal: Principal, posted: Posted) -> Exchange:
+        """Save a message or an answer. Returns the exchange to stream, with the parts that its client has."""
+        conversation = self.open(principal, posted.chat_id)
+        known = [reply for reply in posted.replies if reply.question_id in conversation.when_asked]
+        answered = [self._reply(principal, posted.chat_id, conversation, reply) for reply in known]
+        if posted.message:
+            self._send(principal, posted.chat_id, posted.message)
+            return Exchange(reply_id(posted.message.id))
+        if answered:
+            return answered[-1]
+        raise (
+            RunNotWaiting(STALE) if posted.replies else BadRequest("messages holds no message from the user.")
+        )
+
+    def stop(self, principal: Principal, chat_id: str) -> bool:
+        with self.runtime.journal.read() as db:
+            run = runs.at(db, _address(principal, chat_id))
+        caller = Caller(principal, CHANNEL, trusted=True)
+        return run is not None and self._api.cancel(caller, run.id).status == "requested"
+
+    def file(self, principal: Principal, chat_id: str, digest: str) -> File:
+        """Only a file that the conversation shows: a run also holds those that tools gave the model."""
+        conversation = self.open(principal, chat_id)
+        for exchange in conversation.exchanges:
+            for part in (*exchange.files, *exchange.parts):
+                if isinstance(part, Attachment) and part.digest == digest:
+                    with self.runtime.journal.read() as db:
+                        return attachments.load(db, conversation.run_id, [vars(part)])[0]
+        raise NotFound("This conversation has no such file.")
+
+    def _reply(
+        self, principal: Principal, chat_id: str, conversation: Conversation, reply: Reply
+    ) -> Exchange:
+        """A repeat, or an answer that comes too late, saves nothing and shows how the question ended."""
+        then = conversation.when_asked[reply.question_id]
+        is_typed = bool(reply.answer and then.asked and not then.asked.call)
+        message_id = f"answer-{reply.question_id}" if is_typed else ""
+        if conversation.asked and conversation.asked.id == reply.question_id:
+            if reply.answer is None:
+                self.stop(principal, chat_id)
+            else:
+                given = _input(principal, chat_id, f"answer-{reply.question_id}")
+                self._answer(conversation, replace(given, message_id=message_id), reply.answer)
+        elif is_typed and not conversation.find(reply_id(message_id)):
+            raise RunNotWaiting(STALE)
+        return Exchange(reply_id(message_id)) if is_typed else then
+
+    def _answer(self, conversation: Conversation, given: Input, answer: Answer) -> None:
+        assert conversation.question is not None
+        approvers.refresh(self.runtime, conversation.run_id)
+        answers = [replace(answer, turn_id=conversation.question.turn_id)]
+        self.runtime.admit(
+            replace(given, kind="answer", question_id=conversation.question.id, answers=answers)
+        )
+
+    def _send(self, principal: Principal, chat_id: str, message: NewMessage) -> None:
+        _check_size(message)
+        given = _input(principal, chat_id, _checked_id("A message's ID", message.id))
+        conversation = self.open(principal, chat_id)
+        text = message.text
+        # Typed text never approves a tool's call, which takes a verdict that names it.
+        if conversation.asked and not conversation.asked.call and not conversation.find(reply_id(message.id)):
+            try:
+                self._answer(conversation, given, Answer(text if text.strip() else ONLY_FILES))
+            except RunNotWaiting:
+                pass  # it was settled a moment ago, so this is a message after all
+            else:
+                if not message.files:
+                    return
+                given, text = _input(principal, chat_id, f"{message.id}-files"), ""
+        # As a submission it waits behind a question that staff have yet to answer.
+        given = replace(given, text=text, files=message.files, policy="queue", submission=True)
+        given = self.runtime.input_guards.check(given)  # first, so that the title holds nothing declined
+        title = " ".join(scrub(given.text).split())[:MAX_TITLE]
+        self.runtime.admit(replace(given, title=title))
+
+
+def _address(principal: Principal, chat_id: str) -> str:
+    return f"{CHANNEL}/@{quote(principal.name, safe=':')}/{_checked_id('A conversation ID', chat_id)}"
+
+
+def _checked_id(what: str, id_: str) -> str:
+    if not _ID.fullmatch(id_) or not id_.strip(".") or scrub(id_) != id_:
+        raise BadRequest(f"{what} is 1 to 128 letters, digits and the signs _ . : @ ~ + = -")
+    return id_
+
+
+def _input(principal: Principal, chat_id: str, message_id: str) -> Input:
+    address = _address(principal, chat_id)
+    key = f"{CHANNEL}:{hashlib.sha256(json.dumps([address, message_id]).encode()).hexdigest()}"
+    return Input(channel=CHANNEL, address=address, key=key, principal=principal, message_id=message_id)
+
+
+def _check_size(message: NewMessage) -> None:
+    if not message.text.strip() and not message.files:
+        raise BadRequest("The message is blank.")
+    if len(message.text.encode()) > MAX_BODY:
+        raise TooLarge(f"A message's text is limited to {MAX_BODY >> 20} MiB.")
+    if len(message.files) > MAX_FILES or sum(len(file.data) for file in message.files) > MAX_FILE_BYTES:
+        raise TooLarge(f"A message may carry {MAX_FILES} files, of {MAX_FILE_BYTES >> 20} MiB in all.")
