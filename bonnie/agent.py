@@ -13,10 +13,10 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from flask import Blueprint, Flask
+from flask import Blueprint, Flask, request
 from flask.blueprints import BlueprintSetupState
 
-from bonnie import gunicorn, logs, settings
+from bonnie import gunicorn, logs, settings, telemetry
 from bonnie.api import RunApi
 from bonnie.auth import Authenticator, Authorize, bearer_token
 from bonnie.errors import ConfigError
@@ -25,6 +25,7 @@ from bonnie.journal import Journal
 from bonnie.models import ModelChoice, resolve_model
 from bonnie.models.prices import Price, Prices
 from bonnie.node import Node
+from bonnie.operations.overview import forget_old_history
 from bonnie.protocols import ChatModel, Workspaces
 from bonnie.redaction import scrub
 from bonnie.runner.approvers import Refresher
@@ -108,6 +109,7 @@ class Bonnie:
         self._models: list[ChatModel] = []  # of the agent and its subagents
         self._profile = self._main_profile(model, instructions, tools, built_in)
         setup = RunnerConfig(
+            name=name,
             main=self._profile,
             limits=_as_limits(limits),
             subagent_profile=self._subagent_profile,
@@ -125,6 +127,7 @@ class Bonnie:
         runtime.leader_jobs += follow_up_rules.leader_jobs(runtime.journal, setup.limits.inbox)
         if self._workspaces:
             runtime.leader_jobs.append((3600, partial(book.note_workspace_folder, self._workspaces)))
+        runtime.leader_jobs.append((86400, partial(forget_old_history, runtime.journal)))
         self._node = Node(runtime)
         self._mount_context = MountContext(
             name, runtime, RunApi(runtime, authorize, trigger_authorizer), access
@@ -294,6 +297,8 @@ class Bonnie:
             blueprint.register_blueprint(console_blueprint(mount_context))
             mount_context.has_console = True
         blueprint.register_blueprint(api_blueprint(mount_context))
+        blueprint.before_request(_continue_trace)
+        blueprint.teardown_request(_leave_trace)
         blueprint.record(self._on_registered)
         return blueprint
 
@@ -357,6 +362,15 @@ class _Served:
         agent = self._agent
         if agent._mount_context.has_console and agent._app and "bonnie.standalone" in agent._app.extensions:
             log.info("The console is at /bonnie/console/.")
+
+
+def _continue_trace() -> None:
+    """Any input that this request admits is saved with its trace."""
+    telemetry.request_context.set(telemetry.carrier_of(request.headers))
+
+
+def _leave_trace(error: BaseException | None) -> None:
+    telemetry.request_context.set(None)
 
 
 def _as_limits(limits: Any) -> Limits:

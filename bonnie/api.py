@@ -238,11 +238,11 @@ class RunApi:
         return self.get(caller, run_id)
 
     def page(
-        self, caller: Caller, *, limit: int = 50, after: str = "", **filters: str
+        self, caller: Caller, *, limit: int = 50, after: str = "", **filters: Any
     ) -> tuple[Sequence[Run], str]:
         """A page of runs, newest first, and the `after` for the next page if there may be one.
 
-        Filters: `state`, `channel`, `address` (as stored), `parent_id` and `search`.
+        Filters: `state`, `channel`, `address` (as stored), `parent_id`, `search`, `words` and `subset`.
         """
         if filters.get("state", "") not in ("", *runs.STATES):
             raise BadRequest(f"state must be one of: {', '.join(runs.STATES)}.")

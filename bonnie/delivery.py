@@ -9,9 +9,11 @@ import threading
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Container
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 
+from bonnie import telemetry
 from bonnie.errors import JournalUnavailable
 from bonnie.journal import Journal
 from bonnie.platforms import courier
@@ -181,7 +183,8 @@ class Sender:
             with self._journal.transaction(concurrent=True, as_leader=True) as tx:
                 if not outbox.begin_attempt(tx, post):
                     return
-            outcome = courier.deliver(post, platform, asked, file, preview)
+            with _span(post):
+                outcome = courier.deliver(post, platform, asked, file, preview)
         except PlatformError as error:
             outcome = error
         except JournalUnavailable:
@@ -242,3 +245,14 @@ def _is_the_post(preview: Preview, outcome: Json | PlatformError) -> bool:
 def _continues(post: Post, later: Post | None) -> bool:
     """A reply and its files answer the same messages, and all need what the platform keeps for those."""
     return bool(later and (post.file or later.file) and later.answering == post.answering)
+
+
+def _span(post: Post) -> AbstractContextManager[telemetry.Span]:
+    """One for each attempt, so that none is open during the pause before a retry."""
+    attributes = {
+        "gen_ai.conversation.id": post.run_id,
+        "bonnie.channel": post.destination.channel,
+        "bonnie.post.kind": post.kind,
+        "bonnie.post.attempt": post.attempts + 1,
+    }
+    return telemetry.span(f"deliver {post.destination.channel}", attributes, kind="CLIENT", parent=post.trace)

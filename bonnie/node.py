@@ -17,6 +17,7 @@ from bonnie.runner.executor import Executor
 from bonnie.runner.health import OBSERVE_SECONDS
 from bonnie.runner.runtime import Runtime
 from bonnie.runner.state import broker_holds, timers
+from bonnie.telemetry.export import start_exporting
 from bonnie.threads import NoThread, PeriodicJobs, Wakeup, collecting_threads, spawn
 
 log = logging.getLogger("bonnie")
@@ -50,6 +51,7 @@ class Node:
         self._runtime.bus.relay = partial(notify_once, self._journal)
 
     def start(self) -> None:
+        start_exporting()
         self._journal.open()
         with self._mutex:
             self.is_started = True
@@ -84,6 +86,7 @@ class Node:
         if self.is_started:
             yield
             return
+        start_exporting()
         with self._mutex:
             self._inline_runs[run_id] += 1
             self._ensure_thread()

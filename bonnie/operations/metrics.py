@@ -1,6 +1,5 @@
 """Prometheus metrics. All are read from the journal, so every process gives the same ones."""
 
-import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
@@ -10,6 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
+from bonnie import clock
 from bonnie.journal import Journal
 from bonnie.runner.events.relays import leader_answers
 from bonnie.store import abandoned_threads, follow_ups, inbox, jobs, outbox, rejections, runs, totals
@@ -109,7 +109,7 @@ def _depth_and_age(name: str, what: str, labels: list[str], backlog: Backlog) ->
     age = GaugeMetricFamily(
         f"bonnie_{name}_age_seconds", f"The age of the oldest of the {what}.", labels=labels
     )
-    now = time.time()
+    now = clock.now()
     for values, found in backlog.items():
         count, oldest = found or (0, now)
         depth.add_metric(values, count)

@@ -70,6 +70,7 @@ class RunnerConfig:
     main: AgentProfile
     limits: Limits
     subagent_profile: Callable[[Subagent, AgentProfile], AgentProfile]
+    name: str = ""
     sources: dict[str, Source] = field(default_factory=dict)
     workspaces: Workspaces | None = None
     before_model: Callable[[Run, Principal], str | None] | None = None

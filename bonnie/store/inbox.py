@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from bonnie import telemetry
 from bonnie.errors import Overloaded
 from bonnie.store import attachments
 from bonnie.store.records import Question
@@ -76,6 +77,7 @@ def prepare(
         submission_policy=given.submission and given.policy,
         request_id=given.request_id,
         trace=given.trace,
+        parent_span=telemetry.carrier_of(given.trace) or telemetry.current(),
         task_id=given.task_id,
         message_id=given.message_id,
         caller_waits=given.caller_waits,

@@ -28,6 +28,7 @@ class Post:
     actions: str = ""  # for `failure`: `done` or `begun`, if a tool was called on the way to it
     file: Json | None = None  # for `file`: a reference to one of the run's files
     listed_files: Sequence[Json] = ()  # for a NATS result, which names the files and does not carry them
+    trace: Json | None = None  # the span of the turn that wrote it
     id: str = field(default_factory=new_id)
     number: int = 0
     state: str = "pending"
@@ -62,6 +63,7 @@ def _body(post: Post) -> str:
         answering=post.answering,
         actions=post.actions,
         file=post.file,
+        trace=post.trace,
         listed_files=post.listed_files,
         installation_id=post.destination.installation_id,
         sending_since=post.sending_since,

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, cast
 from bonnie.errors import InvalidRunId, NotFound
 from bonnie.store import attachments, nats_tasks, records, totals
 from bonnie.store.records import Body, Question, StateChanged
+from bonnie.store.run_subsets import Subset
 from bonnie.store.search import with_phrase, with_words
 from bonnie.store.transaction import ReadTransaction, Transaction, contains, dumps, loads
 from bonnie.values import Json, Run, Usage
@@ -124,6 +125,7 @@ class RunRow:
     files: list[Json] | None = None  # attached to the reply that is under way, or to the last one
     usage: list[Any] | None = None
     total_usage: list[Any] | None = None
+    trace: Json | None = None  # the contexts that its next span needs: see `runner/turn/spans.py`
     number: int = 0
     last_ending: Json | None = None  # the outcome of a turn that was closed through this object
     saved: tuple[Any, ...] | None = field(default=None, repr=False)
@@ -331,6 +333,7 @@ def newest(
     visible_to: str = "",
     search: str = "",
     words: str = "",
+    subset: Subset | None = None,
     **equal: str,
 ) -> list[RunRow]:
     """A page of runs. `visible_to` narrows to those that a principal owns or may be asked about.
@@ -345,7 +348,7 @@ def newest(
         conditions.append(f"(owner = ? OR {contains('question')})")
         parameters += [visible_to, dumps(visible_to)]
     narrowings = [with_phrase(search) if search else None, with_words(words) if words else None]
-    for condition, values in filter(None, narrowings):
+    for condition, values in filter(None, [*narrowings, subset.condition() if subset else None]):
         conditions.append(condition)
         parameters += values
     where = " AND ".join([*conditions, "number < ?"])

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from bonnie.store import turn_history
 from bonnie.store.records import (
     Body,
     CallResult,
@@ -63,13 +64,19 @@ def read(db: ReadTransaction) -> list[Totals]:
 def count(tx: Transaction, channel: str, run_id: str, seq: int, body: Body) -> None:
     """Add to the totals if this new record ends a turn, or tells of something that no turn's end counts."""
     if isinstance(body, StateChanged) and body.state in ENDINGS:
-        tx.execute_last(_ADD, _of_turn(tx, channel, run_id, seq, body.state))
+        _add(tx, _of_turn(tx, channel, run_id, seq, body.state))
     elif isinstance(body, HistoryCompacted | ReplyDiscarded):
-        tx.execute_last(_ADD, Totals(channel, "", math.inf).with_spending([Usage(*body.usage)]))
+        _add(tx, Totals(channel, "", math.inf).with_spending([Usage(*body.usage)]))
     elif isinstance(body, CallTimedOut):
-        tx.execute_last(_ADD, Totals(channel, "", math.inf, tool_timeouts=1))
+        _add(tx, Totals(channel, "", math.inf, tool_timeouts=1))
     elif isinstance(body, LateResult):
-        tx.execute_last(_ADD, Totals(channel, "", math.inf, late_results=1))
+        _add(tx, Totals(channel, "", math.inf, late_results=1))
+
+
+def _add(tx: Transaction, more: Totals) -> None:
+    tx.execute_last(_ADD, more)
+    fields = (getattr(more, name) for name in turn_history.Sums._fields[1:])
+    turn_history.add(tx, turn_history.Sums(int(tx.now), *fields))
 
 
 def _of_turn(tx: Transaction, channel: str, run_id: str, seq: int, state: str) -> Totals:

@@ -84,7 +84,7 @@ def stage(agent, slack, say):
 
 def photograph(console, run_id, folder):
     pages = {"runs": "", "run": f"runs/{run_id}"} | {
-        name: name for name in ("waiting", "trace", "schedules", "chat")
+        name: name for name in ("overview", "waiting", "trace", "schedules", "chat")
     }
     looks = {"light": (1280, 880), "dark": (1280, 880), "phone": (390, 800)}
     with sync_playwright() as playwright:

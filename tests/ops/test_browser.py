@@ -128,7 +128,7 @@ def test_text_stays_text_and_fits_a_phone_in_light_and_dark(serve, listen, visit
     run_id = api.say(markup, address=markup, context=[markup])["run_id"]
 
     page = visit(api.url, viewport={"width": 360, "height": 700}, is_mobile=True, has_touch=True)
-    for path in ("", "waiting", "trace", "schedules", "chat", f"runs/{run_id}"):
+    for path in ("", "overview", "waiting", "trace", "schedules", "chat", f"runs/{run_id}"):
         page.goto(f"{api.url}/bonnie/console/{path}")
         page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
         assert page.locator("main :is(script, img:not([src$='mark.svg']), [href^=javascript])").count() == 0

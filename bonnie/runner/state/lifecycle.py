@@ -53,6 +53,8 @@ def start_input(tx: Transaction, run: RunRow, row: InputRow) -> None:
         if row.body.get("submission") and run.state is not RunState.PENDING:
             run.set_state(tx, RunState.PENDING)
         run.reply_to = run.files = None
+        origin = row.body.get("parent_span")
+        run.trace = drop_empty(origin=origin, previous="follow_up" in row.body and origin) or None
         run.from_broker = row.body.get("from_broker", False)
         run.sender = searchable(Principal.from_json(row.body.get("principal")).name)
         channel = row.channel if row.channel != run.channel else ""
@@ -191,6 +193,8 @@ def resume(
     _leave_question(tx, run, decision, by, row.body.get("message_id", "") if row else "")
     if row is not None:
         run.from_broker = row.body.get("from_broker", False)
+        if answer := row.body.get("parent_span"):
+            run.trace = (run.trace or {}) | {"answer": answer}
         replies.add_reply_target(run, row, only_known=True)
         inbox.set_state(tx, row, "running")
     if child_id:

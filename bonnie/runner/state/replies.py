@@ -193,4 +193,5 @@ def _queue(
 
 
 def _post(run: RunRow, to: Destination, kind: PostKind, **content: Any) -> Post:
-    return Post(destination=to, kind=kind, run_id=run.id, turn_id=run.turn_id, **content)
+    span = (run.trace or {}).get("previous")
+    return Post(destination=to, kind=kind, run_id=run.id, turn_id=run.turn_id, trace=span, **content)

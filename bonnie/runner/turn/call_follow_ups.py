@@ -78,6 +78,7 @@ class CallFollowUps:
             principal=self._origin.principal.to_json(),
             requesters=sorted(self._origin.speakers),  # so that `allow_self=False` still bars them
             task_id=self._origin.task_id,
+            parent_span=(asking.trace or {}).get("previous"),
             reply_to=place and {name: value for name, value in place.items() if name != "answering"},
         )
         row = FollowUpRow(

@@ -10,6 +10,7 @@ from bonnie.runner.state.transcript import Transcript
 from bonnie.runner.turn.cut_off import with_cut_off
 from bonnie.runner.turn.decide import decide
 from bonnie.runner.turn.guard_step import with_charges
+from bonnie.runner.turn.spans import agent_span
 from bonnie.runner.turn.spending import with_unsaved_calls
 from bonnie.runner.turn.steps import Fail, SlowStep, Write
 from bonnie.runner.turn.tool_step import abandon_running
@@ -25,10 +26,13 @@ log = logging.getLogger("bonnie")
 
 def run_turn(turn: Turn) -> None:
     """Claim the run, and work until its turn ends, has to wait, or is interrupted."""
-    outcome: Write | None = None
     try:
-        while step := advance_until_saved(turn, outcome):
-            outcome = with_charges(turn, with_unsaved_calls(turn, with_cut_off(turn, perform(turn, step))))
+        if step := advance_until_saved(turn, None):
+            with agent_span(turn):
+                while step:
+                    outcome = with_cut_off(turn, perform(turn, step))
+                    outcome = with_charges(turn, with_unsaved_calls(turn, outcome))
+                    step = advance_until_saved(turn, outcome)
     finally:
         abandon_running(turn)
     _log_ending(turn)
@@ -40,6 +44,7 @@ def advance(turn: Turn, outcome: Write | None) -> SlowStep | None:
         run = _check_claim(tx, turn) if turn.commits else _take_claim(tx, turn)
         if run is None:
             return None
+        run.trace = turn.trace or run.trace
         # If the last try was committed and only its reply was lost, the outcome is saved already.
         if outcome and run.claim_commits <= turn.commits:
             run.spent_seconds = turn.spent_seconds()

@@ -13,6 +13,7 @@ from bonnie.runner.guards import WITHHELD, GuardDeclined
 from bonnie.runner.state import lifecycle, outage_waits
 from bonnie.runner.turn import compaction, guard_step, output, spending
 from bonnie.runner.turn.check_step import CheckCall, CheckOutput
+from bonnie.runner.turn.spans import in_chat_span
 from bonnie.runner.turn.steps import SlowStep, Write
 from bonnie.runner.turn.turn import Turn
 from bonnie.store.records import HistoryCompacted, ModelReply
@@ -176,12 +177,16 @@ def _complete(turn: Turn, prompt: Prompt, progress: Progress) -> Reply:
         if reason is False or (reason and isinstance(reason, str)):
             raise ModelError(reason or "before_model refused the model call.")
     model, note_call = turn.resolved.model, partial(spending.note_call, turn)
-    reply = model.complete(
-        replace(prompt, on_discarded=note_call, call_user_code=config.call_user_code),
-        progress,
-        turn.model_stop,
-    )
-    return replace(reply, usage=note_call(replace(reply.usage, model=reply.model or model.name)))
+
+    def ask() -> Reply:
+        reply = model.complete(
+            replace(prompt, on_discarded=note_call, call_user_code=config.call_user_code),
+            progress,
+            turn.model_stop,
+        )
+        return replace(reply, usage=note_call(replace(reply.usage, model=reply.model or model.name)))
+
+    return in_chat_span(turn, prompt, ask)
 
 
 def _progress(turn: Turn) -> Progress:

@@ -13,6 +13,7 @@ from bonnie.runner.state.transcript import OpenCall
 from bonnie.runner.turn import guard_step
 from bonnie.runner.turn.call_follow_ups import CallFollowUps
 from bonnie.runner.turn.check_step import about_call
+from bonnie.runner.turn.spans import tool_span
 from bonnie.runner.turn.state import CheckedCall
 from bonnie.runner.turn.steps import SlowStep, Write
 from bonnie.runner.turn.tool_threads import RunningCall
@@ -204,7 +205,7 @@ def _execute(turn: Turn, started: StartedCall, running: RunningCall, context: To
     about = about_call(call) | {"ToolArgs": call.arguments}
     turn.emit("tool_execution_start", about)
     execution = ToolExecution(checked.tool, call.id, checked.display_args, checked.needs_approval, context)
-    with ExitStack() as observers:
+    with tool_span(execution, running), ExitStack() as observers:
         for observe in config.tool_observers:
             observers.enter_context(observe(execution))
         output = run_tool(checked.tool, context, checked.arguments, config.app_context)

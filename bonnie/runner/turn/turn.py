@@ -47,6 +47,8 @@ class Turn:
         self.draft: list[str] = []  # what has been streamed of the reply that is being written
         self.budgets: list[Meter] = []  # that its model calls count against
         self.unsaved_charges: list[tuple[Meter, float]] = []
+        self.trace: Json | None = None  # for the run's row, once this claim has a span
+        self.traced_usage: list[Usage] = []  # of the model calls below that span
         # Set from other threads.
         self.model_stop = Stop()
         self.tools_wakeup = Wakeup()

@@ -14,6 +14,7 @@ from bonnie.errors import NotFound, Unauthenticated
 from bonnie.store.rejections import API_REFUSALS
 from bonnie.views.console import forms
 from bonnie.views.console.actions import Actions
+from bonnie.views.console.overview import OverviewPage
 from bonnie.views.console.pages import Pages
 from bonnie.views.console.rendering import Page, render
 from bonnie.views.console.sessions import Sessions, Visitor
@@ -42,6 +43,7 @@ def console_blueprint(mount_context: MountContext) -> Blueprint:
     console = _Console(mount_context, pages)
     routes: list[tuple[str, str, View]] = [
         ("GET", "/", pages.runs),
+        ("GET", "/overview", OverviewPage(mount_context).overview),
         ("GET", "/runs/<run_id>", pages.run),
         ("GET", "/runs/<run_id>/live", pages.live),
         ("GET", "/runs/<run_id>/files/<file_id>", pages.file),

@@ -25,6 +25,7 @@ from bonnie.values import Event, Json, Run, Suspend
 from bonnie.views.api.downloads import download_response
 from bonnie.views.api.streams import paced, streamed
 from bonnie.views.console import firings, listing
+from bonnie.views.console.overview import SUBSET_ARGUMENTS, chosen_subset
 from bonnie.views.console.rendering import Page
 from bonnie.views.routing import MountContext, query_number
 
@@ -66,7 +67,9 @@ class Pages:
             name: request.args.get(name, "").strip() for name in ("state", "channel", "search", "parent_id")
         }
         filters = chosen | {"search": "", "words": chosen["search"]}
-        found, after = self._api.page(caller, limit=PAGE, after=request.args.get("after", ""), **filters)
+        subset, after = chosen_subset(), request.args.get("after", "")
+        found, after = self._api.page(caller, limit=PAGE, after=after, subset=subset, **filters)
+        chosen |= {name: request.args.get(name, "") for name in SUBSET_ARGUMENTS if subset}
         with self._journal.read() as db:
             rows = [(run, listing.heading(db, run), listing.gist(db, run, chosen["search"])) for run in found]
             # The totals are of everybody's runs.
@@ -75,6 +78,7 @@ class Pages:
             "runs",
             rows=rows,
             counts=counts,
+            subset=subset,
             chosen={name: value for name, value in chosen.items() if value},
             after=after,
             states=runs.STATES,

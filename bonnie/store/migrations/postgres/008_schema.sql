@@ -69,6 +69,7 @@ CREATE TABLE runs (
     delayed_since double precision,
     delay_announced bigint NOT NULL DEFAULT 0,
     files text,
+    trace text,
     UNIQUE (id)
 );
 CREATE INDEX runs_by_owner ON runs USING hash (owner);
@@ -317,3 +318,14 @@ CREATE TABLE quota_usage (
     PRIMARY KEY (meter, entry)
 );
 CREATE INDEX quota_usage_by_expiry ON quota_usage (expires_at);
+
+CREATE TABLE turn_history (
+    start bigint NOT NULL,
+    state text NOT NULL,
+    bound double precision NOT NULL,
+    turns bigint NOT NULL,
+    seconds double precision NOT NULL,
+    cost double precision NOT NULL,
+    unpriced_calls bigint NOT NULL,
+    PRIMARY KEY (start, state, bound)
+);

@@ -130,3 +130,17 @@ CREATE TABLE quota_usage (
 CREATE INDEX quota_usage_by_expiry ON quota_usage (expires_at);
 
 CREATE INDEX runs_by_owner ON runs (owner);
+
+ALTER TABLE runs ADD COLUMN trace TEXT;  -- JSON
+
+-- `turn_totals` for each five minutes of the last month.
+CREATE TABLE turn_history (
+    start INTEGER NOT NULL,
+    state TEXT NOT NULL,
+    bound REAL NOT NULL,
+    turns INTEGER NOT NULL,
+    seconds REAL NOT NULL,
+    cost REAL NOT NULL,
+    unpriced_calls INTEGER NOT NULL,
+    PRIMARY KEY (start, state, bound)
+) WITHOUT ROWID;

@@ -76,6 +76,7 @@ function hear(news) {
 }
 
 let listening = null;
+let ticks = 0;
 
 // A stream that is refused or cut is tried again at the next poll, which meanwhile does its work.
 async function listen() {
@@ -101,7 +102,8 @@ async function listen() {
 // A browser has only six connections to a server, so a hidden tab gives its own up.
 function keepUp() {
   if (document.hidden) return listening?.abort();
-  if ("polls" in document.body.dataset) refresh();
+  const { polls } = document.body.dataset; // a number there asks for only every so many polls
+  if (polls !== undefined && ++ticks % Number(polls || 1) === 0) refresh();
   listen();
   showTimes();
 }

@@ -1,0 +1,114 @@
+"""Is it healthy, and what does it cost? The figures, read from totals and from the runs that have work."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+from bonnie.journal import Journal
+from bonnie.store import outages, run_subsets, runs, turn_history
+from bonnie.store.outages import Outage
+from bonnie.store.run_subsets import Subset
+from bonnie.store.turn_history import Sums
+
+_REPLIED = ("completed", "waiting")  # a question is a reply too
+
+
+class Period(NamedTuple):
+    label: str
+    bars: int
+    seconds: int  # of one bar
+
+
+PERIODS = {
+    "hour": Period("1 hour", 12, 300),
+    "day": Period("24 hours", 24, 3600),
+    "week": Period("7 days", 28, 6 * 3600),
+    "month": Period("30 days", 30, 86400),
+}
+
+
+@dataclass(frozen=True)
+class Figures:
+    """Of the turns that ended from `since` to `until`."""
+
+    since: int
+    until: int
+    sums: Sequence[Sums]
+
+    @property
+    def turns(self) -> int:
+        return sum(row.turns for row in self.sums)
+
+    @property
+    def failures(self) -> int:
+        return sum(row.turns for row in self.sums if row.state == "failed")
+
+    @property
+    def cost(self) -> float:
+        """Of the calls that had a price."""
+        return sum(row.cost for row in self.sums)
+
+    @property
+    def unpriced_calls(self) -> int:
+        return sum(row.unpriced_calls for row in self.sums)
+
+    @property
+    def _replies(self) -> list[Sums]:
+        return sorted(
+            (row for row in self.sums if row.state in _REPLIED and row.turns), key=lambda row: row.bound
+        )
+
+    @property
+    def reply_seconds(self) -> float | None:
+        """The mean."""
+        replies = self._replies
+        return sum(row.seconds for row in replies) / sum(row.turns for row in replies) if replies else None
+
+    @property
+    def most_replies_within(self) -> float | None:
+        """The least of the histogram's bounds that holds 95% of the replies."""
+        within = list(accumulate(row.turns for row in self._replies))
+        enough = (
+            row.bound for row, count in zip(self._replies, within, strict=True) if count >= within[-1] * 0.95
+        )
+        return next(enough, None)
+
+
+@dataclass(frozen=True)
+class Overview:
+    whole: Figures
+    bars: Sequence[Figures]
+    recent: Figures  # the last ten to fifteen minutes
+    runs_now: dict[str, int]  # `waiting`, and by the name of their subset
+    outages: Sequence[Outage]
+    replicas: dict[str, int]  # the live members, with how many runs each executes
+
+
+def read(journal: Journal, period: Period) -> Overview:
+    """The last bar is the one that is being filled."""
+    with journal.read() as db:
+
+        def figures(since: int, until: int) -> Figures:
+            return Figures(since, until, turn_history.between(db, since, until))
+
+        now, step = int(db.now), period.seconds
+        end = (now // step + 1) * step
+        starts = range(end - period.bars * step, end, step)
+        bars = [figures(start, start + step) for start in starts]
+        slot = now - now % turn_history.SLOT_SECONDS
+        counts = {name: run_subsets.count(db, Subset(name)) for name in run_subsets.CURRENT}
+        members = sorted(journal.live_members(db))
+        return Overview(
+            whole=Figures(starts[0], end, [row for bar in bars for row in bar.sums]),
+            bars=bars,
+            recent=figures(slot - 2 * turn_history.SLOT_SECONDS, end),
+            runs_now=counts | {"waiting": runs.count_by_state(db).get("waiting", 0)},
+            outages=outages.current(db),
+            replicas={each: run_subsets.count(db, Subset("executing", member=each)) for each in members},
+        )
+
+
+def forget_old_history(journal: Journal) -> None:
+    with journal.transaction() as tx:
+        turn_history.erase_old(tx)
