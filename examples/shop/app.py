@@ -1,12 +1,11 @@
 """A small shop with an agent in it. README.md says how to run it."""
 
 import os
-from pathlib import Path
 
 import click
-from assistant import make_agent
-from flask import Blueprint, Flask, redirect, render_template, request, url_for
-from flask_login import LoginManager, login_required, login_user, logout_user
+from assistant import agent, chat, signed_in
+from flask import Blueprint, Flask, abort, redirect, render_template, request, url_for
+from flask_login import LoginManager, current_user, login_required, login_user, logout_user
 from flask_wtf import CSRFProtect
 from store import Order, User, db
 from werkzeug.middleware.proxy_fix import ProxyFix
@@ -25,21 +24,14 @@ def create_app():
         SECRET_KEY=os.environ["SHOP_SECRET_KEY"],
         SQLALCHEMY_DATABASE_URI="sqlite:///shop.db",
         SESSION_COOKIE_SAMESITE="Lax",
-        WTF_CSRF_CHECK_DEFAULT=False,  # `check_csrf` does it
+        WTF_CSRF_TIME_LIMIT=None,  # or a page that was left open could not sign out
     )
     app.wsgi_app = ProxyFix(app.wsgi_app, x_for=1, x_proto=1, x_host=1, x_prefix=1)
     for extension in (db, csrf, logins):
         extension.init_app(app)
-    agent = make_agent(journal=Path(app.instance_path) / "journal")
+    csrf.exempt(chat.blueprint)  # which refuses other sites' posts by itself
     app.register_blueprint(pages)
     app.register_blueprint(agent.blueprint, url_prefix="/agent")
-
-    @app.before_request
-    def check_csrf():
-        has_token = "Authorization" in request.headers and agent.blueprint.name in request.blueprints
-        if not has_token:
-            csrf.protect(apply_exemptions=True)
-
     return app
 
 
@@ -47,6 +39,27 @@ def create_app():
 @login_required
 def home():
     return render_template("home.html")
+
+
+@pages.route("/refunds", methods=["GET", "POST"])
+@login_required
+def refunds():
+    """Lists the refunds that wait for staff. A post first answers the one question that it names."""
+    if not current_user.is_staff:
+        abort(403)
+    cards, answered = [], False
+    for run in [run for run in agent.client().runs(state="waiting") if run.suspend.tool][::-1]:
+        asked = run.suspend
+        if asked.turn_id == request.form.get("id"):
+            agent.attach(run.id, principal=signed_in(request)).respond(
+                asked, request.form["answer"], wait=False
+            )
+            answered = True
+        else:
+            order = db.session.get(Order, asked.arguments["order_id"])
+            text = f"{run.owner}: {order}. {asked.prompt.splitlines()[0]}"
+            cards.append({"id": asked.turn_id, "text": text, "options": asked.options})
+    return {"open": cards, "answered": answered}
 
 
 @pages.route("/sign-in", methods=["GET", "POST"])

@@ -10,14 +10,15 @@ from contextlib import closing
 import pytest
 import requests
 from support import BIN, ROOT, Api
+from webchat_support import Customer
 from werkzeug.middleware.http_proxy import ProxyMiddleware
 
 PASSWORD = "a test password"
-SETTINGS = {"SHOP_SECRET_KEY": "a key for the tests", "SHOP_API_TOKEN": "the-back-office-token"}
+SETTINGS = {"SHOP_SECRET_KEY": "a key for the tests"}
 
 
-class Visitor(Api):
-    """Signed in, with the session's cookie and CSRF token."""
+class Visitor(Customer):
+    """Signed in, with the session's cookie."""
 
     def __init__(self, shop, name):
         super().__init__(f"{shop}/agent")
@@ -25,8 +26,8 @@ class Visitor(Api):
             token = re.search(r'csrf_token" value="(.+?)"', browser.get(f"{shop}/sign-in").text)[1]
             home = browser.post(f"{shop}/sign-in", {"name": name, "password": PASSWORD, "csrf_token": token})
             assert (home.url, f"Signed in as {name}" in home.text) == (f"{shop}/", True)
-            self.cookie = {"Cookie": f"session={browser.cookies['session']}"}
-        self.headers = self.cookie | {"X-CSRFToken": token}
+            self.headers = {"Cookie": f"session={browser.cookies['session']}"}
+        self.csrf_token = token
 
 
 @pytest.fixture
@@ -56,87 +57,92 @@ def refunds(tmp_path):
         return db.execute('SELECT id, refunded_by FROM "order" WHERE refunded_by NOT NULL').fetchall()
 
 
-def test_customers_see_their_own_orders_and_staff_approve_a_refund(shop, tmp_path):
-    ada, ben, sam = (Visitor(shop, name) for name in ("ada", "ben", "sam"))
-    hers, his = (each.say("Show my orders", address="help") for each in (ada, ben))
-    assert re.findall(r"Order \d: (\w+)", hers["response"]) == ["Teapot", "Kettle"]
-    assert re.findall(r"Order \d: (\w+)", his["response"]) == ["Lamp"]
-    run = f"/runs/{hers['run_id']}"
-    assert [each.get(run).status_code for each in (ada, ben, sam)] == [200, 403, 403]
-
-    accepted = ada.post(run, {"text": "Refund 1"}, headers={"Prefer": "respond-async"})
-    assert accepted.headers["Location"] == f"/store/agent/bonnie/v1{run}"
-    assert ada.settled(hers["run_id"])["suspend"]["arguments"] == {"order_id": 1}
-    approval = {"responses": [{"approved": True}]}
-    assert [each.post(f"{run}/respond", approval).status_code for each in (ada, ben)] == [403, 403]
-    assert refunds(tmp_path) == []
-    assert [each["owner"] for each in sam.ok("/runs?state=waiting")["runs"]] == ["shop:ada"]
-    assert "Teapot, $24.00 (refunded)" in sam.ok(f"{run}/respond", approval)["response"]
-
-    ben.say("Refund 2", address="help")  # hers: even an approval does not make it his
-    assert "no order 2" in sam.answer(his["run_id"], "approve")["response"]
-    assert refunds(tmp_path) == [(1, "sam")]
-    assert ada.ok("/openapi.json")["servers"] == [{"url": "/store/agent"}]
+def test_a_cookie_opens_only_the_chat_and_only_to_the_shops_own_pages(shop, tmp_path):
+    ada, sam, api = Visitor(shop, "ada"), Visitor(shop, "sam"), Api(f"{shop}/agent")
+    assert Customer(f"{shop}/agent").say("Hello").status_code == 401
+    assert ada.post("/ai-sdk", {}, headers={"Origin": "https://elsewhere.example"}).status_code == 403
+    assert [api.get(path, headers=ada.headers).status_code for path in ("/runs", "/metrics")] == [401, 401]
+    ada.say("Refund 1")
+    [card] = requests.get(f"{shop}/refunds", headers=sam.headers).json()["open"]
+    answer = {"id": card["id"], "answer": "approve"}
+    assert requests.post(f"{shop}/refunds", answer, headers=sam.headers).status_code == 400
+    assert (
+        requests.post(
+            f"{shop}/refunds", answer | {"csrf_token": ada.csrf_token}, headers=ada.headers
+        ).status_code
+        == 403
+    )
+    assert (ada.history()["state"], refunds(tmp_path)) == ("waiting", [])
 
 
-def test_a_cookie_alone_posts_nothing_and_a_token_needs_no_csrf_token(shop):
-    ada, ben, stranger = Visitor(shop, "ada"), Visitor(shop, "ben"), Api(f"{shop}/agent")
-    body = '{"text": "Refund 1"}'
-    forged = ada.cookie | {"Origin": "https://elsewhere.example", "Content-Type": "text/plain"}
-    for extra, status in [
-        ({}, 400),
-        ({"X-CSRFToken": ben.headers["X-CSRFToken"]}, 400),
-        ({"Authorization": "Bearer a guess"}, 401),
-        ({"Authorization": "Basic YTpi"}, 401),
-    ]:
-        assert stranger.request("POST", "/runs", data=body, headers=forged | extra).status_code == status
-    assert ada.ok("/runs")["runs"] == []
-    assert stranger.get("/runs").status_code == 401
-    signing_out = requests.post(f"{shop}/sign-out", headers=ada.cookie | {"Authorization": "Bearer x"})
-    assert signing_out.status_code == 400
-
-    as_curl_sends_it = {"Content-Type": "application/x-www-form-urlencoded"}
-    script = stranger.as_user(SETTINGS["SHOP_API_TOKEN"])
-    assert script.request("POST", "/runs", data=body, headers=as_curl_sends_it).json()["state"] == "completed"
-
-
-def test_in_a_browser(shop, tmp_path):
+def test_two_customers_and_a_member_of_staff_in_a_browser(shop, tmp_path):
     if not (chromium := shutil.which("chromium")):
         pytest.skip("Chromium is missing: sudo apt-get install chromium")
     from playwright.sync_api import expect, sync_playwright
 
-    def signed_in(name):
-        page = browser.new_context().new_page()
-        page.goto(f"{shop}/")
+    def sign_in(page, name):
         page.get_by_label("Name").fill(name)
         page.get_by_label("Password").fill(PASSWORD)
         page.get_by_role("button", name="Sign in").click()
+        expect(page.locator("form").first).to_contain_text(name)
         return page
 
-    def say(text, then):
-        ada.get_by_label("Message").fill(text)
-        ada.get_by_role("button", name="Send").click()
-        expect(ada.locator("#entries")).to_contain_text(then, timeout=30_000)
+    def signed_in(name):
+        page = browser.new_context(viewport={"width": 360, "height": 720}).new_page()
+        page.goto(f"{shop}/")
+        return sign_in(page, name)
 
+    def say(page, text, then):
+        page.get_by_label("Message").fill(text)
+        page.get_by_role("button", name="Send").click()
+        expect(page.locator(".panel")).to_contain_text(then)
+
+    def all_that_is_sent(page):
+        routes = ["", "/main", "/main?format=ag-ui", "/main/box"]
+        return "".join(page.request.get(f"{shop}/agent/chat/conversations{each}").text() for each in routes)
+
+    expect.set_options(timeout=30_000)
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium)
-        ada, sam = signed_in("ada"), signed_in("sam")
-        say("<b>Hello</b>", then="You said: <b>Hello</b>")
-        say("Request approval", then="Over to you.")  # the model's own question is hers to answer
-        say("yes", then="Your decision: approved")
-        say("A refund, please", then="Which order?")
-        say("2", then="Waiting for our staff.")
-        Visitor(shop, "ben").say("Refund 3", address="help")
-        approve = sam.get_by_role("button", name="approve")
-        expect(approve).to_have_count(2, timeout=30_000)
-        sam.locator("#entries p", has_text="shop:ada").get_by_role("button", name="approve").click()
-        expect(sam.locator("#entries")).to_contain_text("You answered: approve", timeout=30_000)
+        ada, ben, sam = map(signed_in, ("ada", "ben", "sam"))
+        say(ada, "<b>Hello</b>", then="You said: <b>Hello</b>")
+        say(ada, "Show my orders", then="Kettle, $39.00")
+        say(ada, "4111 1111 1111 1111", then="Please leave out card numbers.")
+        say(ada, "A refund, please", then="Which order?")
+        say(ada, "2", then="Passed to our staff")
+        say(ada, "Thank you", then="in its turn")
+        say(ben, "Refund 1", then="no such order")  # it is hers, so staff are not even asked
+        say(ben, "Refund 3", then="Passed to our staff")
+
+        cards, approve = sam.locator("#refunds p"), sam.get_by_role("button", name="approve")
+        expect(cards).to_contain_text(
+            ["shop:ada: Order 2: Kettle, $39.00", "shop:ben: Order 3: Lamp, $55.00"]
+        )
+        places = [card.bounding_box() for card in cards.all()]
+        approve.first.click()
+        expect(cards.first).to_contain_text("You answered: approve")
         sam.mouse.down()  # a second click at the same spot
         sam.mouse.up()
+        assert [card.bounding_box() for card in cards.all()] == places
+        expect(ada.locator(".log")).to_contain_text("Kettle, $39.00 (refunded)")
+        expect(ada.locator(".exchange").last).to_contain_text("You said: Thank you")
+        expect(ada.locator(".reply").last).to_be_in_viewport()
+        say(ada, "Refund 2", then="no such order")
         expect(approve).to_have_count(1)
-        expect(ada.locator("#entries")).to_contain_text("Kettle, $39.00 (refunded)", timeout=30_000)
-        assert [run["owner"] for run in Visitor(shop, "sam").ok("/runs?state=waiting")["runs"]] == [
-            "shop:ben"
-        ]
+
+        hidden = r"my_orders|refund_order|order_id|\bsam\b|shop:|4111"
+        assert re.findall(hidden + r"|\bben\b|Lamp", all_that_is_sent(ada)) == []
+        assert re.findall(hidden + r"|\bada\b|Kettle|Teapot", all_that_is_sent(ben)) == []
+        for name, page in (("customer", ada), ("staff", sam)):
+            assert page.evaluate("document.documentElement.scrollWidth") <= 360
+            if folder := os.environ.get("SCREENSHOTS"):
+                page.screenshot(path=f"{folder}/shop-{name}.png")
+
+        other_tab = ada.context.new_page()
+        other_tab.goto(f"{shop}/")
+        other_tab.get_by_role("button", name="Sign out").click()
+        sign_in(other_tab, "ben")
+        ada.evaluate("dispatchEvent(new Event('focus'))")
+        expect(ada.locator("body")).not_to_contain_text("Signed in as ada")
         browser.close()
     assert refunds(tmp_path) == [(2, "sam")]

@@ -270,6 +270,12 @@
   panel.onkeydown = (event) => {
     if (event.key === "Escape" && !isInline && !event.isComposing) toggle(false);
   };
+  // A notice or a phone's keyboard takes room from the log, and must not hide its end.
+  let height = 0;
+  new ResizeObserver(() => {
+    log.scrollTop += Math.max(0, height - log.clientHeight);
+    height = log.clientHeight;
+  }).observe(log);
   document.addEventListener("visibilitychange", follow);
   addEventListener("focus", follow);
 
