@@ -262,9 +262,8 @@ def _troubles(marks: Sequence[Record], began_at: float, ended_at: float) -> Iter
                 sequel = (
                     _late_result(ending) if ending else "Its thread was abandoned, and has not reported back."
                 )
-                yield Step(
-                    mark.time, "timed out", f"A tool call passed its {duration(body.seconds)}. {sequel}"
-                )
+                passed = f"A tool call passed its {duration(body.seconds)}. {sequel}"
+                yield Step(mark.time, "timed out", body.cause or passed)
 
 
 def _late_result(record: Record) -> str:

@@ -40,6 +40,7 @@ class Call:
     seconds: float | None = None
     id: str = ""
     timeout_seconds: float | None = None  # if it has timed out
+    loss: str = ""  # why a remote tool's answer never came, if that is what counts as the timeout
     late_result: str | None = None  # what it returned after it was given up
     late_error: bool = False
     is_abandoned: bool = False  # it timed out, and its thread has not reported back
@@ -160,6 +161,7 @@ class _Calls:
                     each.is_parallel |= len(together) > 1
             case CallTimedOut() if call := self.by_id.get(body.call):
                 call.state, call.timeout_seconds = "timed out", body.seconds
+                call.loss = body.cause
                 if body.call not in self._ended_late:  # a thread can end before its timeout is saved
                     call.is_abandoned, call.late_result = True, None
             case LateResult() if call := self.by_id.get(body.call):

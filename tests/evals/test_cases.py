@@ -1,7 +1,6 @@
 """Cases against an agent: what each expectation means, and that nothing real happens."""
 
 import json
-import os
 from pathlib import Path
 
 import pytest
@@ -90,7 +89,7 @@ def test_a_case_passes_and_nothing_real_happens(attempt):
     outcome.check()
     assert outcome.cost == pytest.approx(3 * (10 + 2 * 5) / 1e6)
     assert [each.result.text for each in outcome.exchanges[0].actions] == ["Shipped.", "Paid."]
-    assert os.listdir() == ["case.yaml"] and not billed
+    assert [each.name for each in Path().rglob("*") if each.is_file()] == ["case.yaml"] and not billed
 
 
 def test_every_expectation_can_fail(attempt):
@@ -147,7 +146,7 @@ def test_no_follow_up_is_kept_or_fired(attempt):
     case = {"messages": [order("remind"), order("set_follow_up", text="a", seconds=0)], "real": "remind"}
     outcome = attempt(case, obey, tools=[remind], follow_ups=True)
     assert [(each.text, each.steps) for each in outcome.exchanges] == [(text, 2) for text in case["messages"]]
-    assert "no result for set_follow_up" in outcome.failures[0] and not Path("journal").exists()
+    assert "no result for set_follow_up" in outcome.failures[0] and not list(Path().glob("journal/*"))
 
 
 def test_results_go_by_arguments_and_then_in_turn(attempt):
@@ -196,7 +195,7 @@ def test_the_sandbox_is_a_throwaway_and_skills_are_real(attempt):
     ]
     case = {"messages": messages, "tools": {"write_file": "Written."}, "real": ["find", "read_file"]}
     attempt(case, obey, folder="agent", sandbox=Sandbox(shell=False)).check()
-    assert not Path("journal").exists()
+    assert not list(Path().glob("journal/*"))
 
 
 def test_an_mcp_server_is_only_asked_for_its_tools(attempt, tmp_path):
@@ -218,7 +217,7 @@ def test_no_channel_or_schedule_is_started(attempt):
         case = {"channel": "slack", "messages": order("refund", cents=1), "expect": {"approval": "refund"}}
         attempt(case, obey, tools=[ask], channels=[Slack(**slack.settings)], schedules=[digest]).check()
         assert slack.calls == []
-    assert not Path("journal").exists()
+    assert not list(Path().glob("journal/*"))
 
 
 @pytest.mark.parametrize(

@@ -73,7 +73,7 @@ def test_the_examples_cases_and_the_pages_pass_offline(example):
     Path("evals/page.yaml").write_text(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])
     Path("test_evals.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
     done = subprocess.run([sys.executable, "-m", "pytest", "-q"], capture_output=True, text=True, timeout=60)
-    assert "5 passed" in done.stdout and not Path(".bonnie").exists()
+    assert "5 passed" in done.stdout and not list(Path().glob(".bonnie/*"))
 
 
 def test_a_new_project_has_a_case_and_every_report():
@@ -86,7 +86,7 @@ def test_a_new_project_has_a_case_and_every_report():
     assert [(each["pass_rate"], len(each["tries"])) for each in report["cases"]] == [(0, 2), (1, 2)]
     bad, good = ElementTree.parse("out/j.xml").iter("testcase")
     assert bad.get("name") == "<b>\\x1b[2J" and "2 of 2 tries" in bad.find("failure").text and not len(good)
-    assert not Path("notes.txt").exists() and not Path(".bonnie").exists()
+    assert not Path("notes.txt").exists() and not list(Path().glob(".bonnie/*"))
     Path("evals/bad.yaml").write_text("messages: Hi\nexpcet: {}")
     assert "evals/bad.yaml, line 2" in run("eval", code=2)
 

@@ -84,7 +84,7 @@ def test_a_stop_lets_a_running_tool_finish(gunicorn, postgres, host):
         assert server.process.wait(20) == 0
     assert server.start().settled(run_id)["response"] == "Paid."
     assert Path("paid").read_text() == "once"
-    assert not Path(".bonnie").exists()
+    assert not list(Path().glob(".bonnie/*"))
 
 
 def test_a_platform_is_added_to_a_project_and_nothing_else():

@@ -6,6 +6,7 @@ import threading
 import pytest
 import requests
 from hands_support import MCP_SERVER, mcp_over_http
+from ops_support import bonnie
 from support import until
 from werkzeug import Request, Response
 from werkzeug.serving import make_server
@@ -70,13 +71,17 @@ def test_a_lost_answer_goes_through_on_crash(make_desk, listen, tmp_path):
     with mcp_over_http(tmp_path) as url:
         gateway = Gateway(url)
         server = MCP(listen(gateway), timeout={"pay": 40, "hang": 0.3}, on_crash={"add": "retry"})
-        desk = make_desk(tools=[server])
+        desk = make_desk(tools=[server], console=True)
         gateway.fault = True, Response(status=504)
         assert desk("add", a=1) == "11" and gateway.fault is None
 
         gateway.fault = True, Response(status=504)
         asked = desk.send("pay", cents=1)["suspend"]
         assert asked["kind"] == "uncertain" and "HTTP 504" in asked["prompt"]
+        assert "HTTP 504" in bonnie("trace")
+        url = desk.api.base.replace("/v1", f"/console/runs/{desk.run_id}")
+        page = requests.get(url, headers=desk.api.headers, timeout=30).text
+        assert "<code>pay</code> got no answer. The MCP server or its gateway answered HTTP 504" in page
         assert "it took effect" in desk.api.answer(desk.run_id, text="it happened")["response"]
 
         asked = desk.send("hang", until="go")["suspend"]
