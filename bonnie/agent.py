@@ -28,7 +28,7 @@ from bonnie.node import Node
 from bonnie.operations.overview import forget_old_history
 from bonnie.protocols import ChatModel, Workspaces
 from bonnie.redaction import scrub
-from bonnie.runner.approvers import Refresher
+from bonnie.runner.approvers import Refresher, check_approval
 from bonnie.runner.config import AgentProfile, RunnerConfig, collect_tools
 from bonnie.runner.runtime import Runtime
 from bonnie.runner.state import follow_ups as follow_up_rules
@@ -251,9 +251,8 @@ class Bonnie:
                 self._workspace_folder(sandbox), self._subfolder("context"), self._subfolder("skills")
             )
             self._access.has_local_commands |= getattr(sandbox, "reaches_loopback", False)
-        for name, tool in collect_tools(entries, connect=False).items():
-            if tool.approval and not (tool.approval.admits_anyone or tool.approval.approvers):
-                log.warning("The tool %s has an empty list of approvers, so nobody can approve it.", name)
+        for tool in collect_tools(entries, connect=False).values():
+            check_approval(tool)
         for entry in entries:
             if isinstance(entry, Subagent) and entry not in seen:
                 self._checked(self._subagent_profile(entry, profile), (*seen, entry))

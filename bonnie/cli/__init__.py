@@ -13,6 +13,7 @@ from bonnie.version import VERSION
 
 # Each lives in the module of its name, which is imported only when the command is used.
 COMMANDS = (
+    "approvals",
     "backup",
     "chat",
     "dev",

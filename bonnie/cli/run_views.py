@@ -114,6 +114,10 @@ def question(asked: Suspend, *, numbered: bool = False) -> str:
         lines += [f"  {mark} {one_line(option)}" for mark, option in zip(marks, asked.options, strict=True)]
     if asked.approvers:
         lines.append(f"Approvers: {', '.join(asked.approvers)}")
+    if asked.count > 1:
+        lines.append(f"Votes: {len(asked.votes)} of {asked.count} {', '.join(asked.votes)}".rstrip())
+    if asked.editable:
+        lines.append(f"Editable: {', '.join(asked.editable)}")
     if asked.expires_at:
         lines.append(f"Expires: {_local(asked.expires_at)}")
     return "\n".join(lines)

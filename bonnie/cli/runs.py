@@ -1,9 +1,11 @@
 """`bonnie runs`: read runs from the journal, and act on them through the server."""
 
+import json
 import shutil
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -123,11 +125,24 @@ def trace(run_id: str, turn: str | None, width: int | None, journal: Journal, as
         echo("\n\n".join(run_trace.drawn(each, columns) for each in turns) or "The run has had no turn.")
 
 
+def _json_object(ctx: click.Context, parameter: click.Parameter, text: str | None) -> Json | None:
+    with suppress(ValueError, RecursionError):
+        if text is None or isinstance(json.loads(text), dict):
+            return None if text is None else dict(json.loads(text))
+    raise click.BadParameter('Give a JSON object, such as {"cents": 500}.')
+
+
 @runs.command()
 @_over_the_api
 @click.argument("text", nargs=-1)
 @click.option("--approve", is_flag=True, help="Approve; TEXT is a note.")
 @click.option("--reject", is_flag=True, help="Reject; TEXT is the reason.")
+@click.option(
+    "--arguments",
+    metavar="JSON",
+    callback=_json_object,
+    help="With --approve: new values for editable arguments.",
+)
 @click.option("--turn", metavar="TURN_ID", default="", help="Answer only the question that this turn asked.")
 @_wait
 def answer(
@@ -136,6 +151,7 @@ def answer(
     text: tuple[str, ...],
     approve: bool,
     reject: bool,
+    arguments: Json | None,
     turn: str,
     wait: bool,
     as_json: bool,
@@ -143,10 +159,14 @@ def answer(
     """Answer a run's open question. TEXT of - is read from standard input."""
     if approve and reject:
         raise click.UsageError("Give --approve or --reject, not both.")
+    if arguments and not approve:
+        raise click.UsageError("--arguments goes with --approve.")
     if not (text or approve or reject):
         raise click.UsageError("Give the answer's TEXT, or --approve, or --reject.")
     with _attached(connection, run_id, as_json) as conversation:
-        reply = conversation.approve if approve else conversation.reject if reject else conversation.respond
+        reply = conversation.reject if reject else conversation.respond
+        if approve:
+            reply = partial(conversation.approve, arguments=arguments)
         # Read before standard input, which may take long: the answer is for no later question.
         asked = Suspend("", "", turn_id=turn) if turn else _open_question(conversation)
         run = reply(asked, _words(text), wait=wait)

@@ -1,14 +1,17 @@
 """What became of a question: its verdict, who gave it, and how the call then went."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from bonnie.store.records import CallResult, CallTimedOut, Question, Verdict, read_records
+from bonnie.store.records import CallResult, CallTimedOut, Question, Verdict, Vote, read_records
 from bonnie.store.transaction import ReadTransaction
+from bonnie.values import Json
 
 _RECORDS_AHEAD = 200
 _SUMMARIES = {
     "happened": "Marked as done",
     "again": "Run again",
+    "edited": "Changed, and asked again,",
     "stop": "Stopped",
     "unclear": "Not understood as an answer",
     "expired": "Expired: nobody answered in time",
@@ -23,11 +26,17 @@ class Settled:
     text: str = ""
     outcome: str = ""  # of a call that was let run: running, timed out, done or failed
     result: str = ""
+    voters: Sequence[str] = ()  # who had agreed before `by` did
+    changed_to: Json | None = None  # the arguments, if `by` edited them
 
     @property
     def summary(self) -> str:
         said = _SUMMARIES.get(self.verdict, self.verdict.capitalize())
-        return f"{said} by {self.by}." if self.by not in ("", "anonymous") else f"{said}."
+        return (
+            f"{said} by {' and '.join([*self.voters, self.by])}."
+            if self.by not in ("", "anonymous")
+            else f"{said}."
+        )
 
 
 def settled(db: ReadTransaction, run_id: str, seq: int) -> Settled | None:
@@ -44,6 +53,8 @@ def settled(db: ReadTransaction, run_id: str, seq: int) -> Settled | None:
             case Verdict() if not found.outcome:
                 found.verdict, found.text = body.verdict, body.text
                 found.by = body.principal.name if body.by else ""
+                found.voters = [Vote.from_json(vote).principal.name for vote in body.earlier_votes]
+                found.changed_to = body.arguments
                 # A subagent's call has its result in the subagent's run.
                 if found.verdict not in ("approved", "again") or question.child or not question.tool:
                     break

@@ -17,6 +17,7 @@ from bonnie.store.records import (
     Question,
     Record,
     TurnDeferred,
+    Vote,
     declines,
     last_of,
     turn_marks,
@@ -24,7 +25,7 @@ from bonnie.store.records import (
 from bonnie.store.rejections import Rejection
 from bonnie.store.runs import RunRow
 from bonnie.store.transaction import ReadTransaction
-from bonnie.values import Json, Principal, Usage, drop_empty
+from bonnie.values import Json, Principal, Usage, drop_empty, shown_arguments
 
 # Where a message stops short of its answer, the most telling first.
 PROBLEMS = (
@@ -153,7 +154,7 @@ def of_input(db: ReadTransaction, row: InputRow, run: RunRow, has_leader: bool) 
     elif turn_id := row.outcome.get("turn_id"):
         marks = turn_marks(db, run.id, row.created_at)
         posts = outbox.of_turn(db, run.id, turn_id)
-        later = [*_question(row, marks), *_deliveries(db, posts, has_leader)]
+        later = [*_question(row, marks, run.question), *_deliveries(db, posts, has_leader)]
         pending = follow_ups.of_turn(db, run.id, turn_id, MAX_FOLLOW_UPS_SHOWN)
         was_set = [Step(each.created_at, "follow-up", when_due(each.view())) for each in pending]
         began, ended = _turn(row, marks), _ending(row)
@@ -271,20 +272,27 @@ def _late_result(record: Record) -> str:
     return f"It {'failed' if late.error else 'returned'} later: {excerpt(late.text)}"
 
 
-def _question(row: InputRow, marks: Sequence[Record]) -> Iterator[Step]:
+def _question(row: InputRow, marks: Sequence[Record], open_now: Question | None) -> Iterator[Step]:
     if not (asked := (row.outcome or {}).get("question")):
         return
     question = Question.from_json(asked)
     endings = (
         mark for mark in marks if mark.type in ("resume", "cancel") and mark.turn_id == question.turn_id
     )
+    votes = [mark for mark in marks if mark.type == "vote" and mark.turn_id == question.turn_id]
+    for number, vote in enumerate(votes, len(question.votes) + 1):
+        yield Step(
+            vote.time, "voted", f"By {Vote.from_json(vote.data).principal}: {number} of {question.count}."
+        )
     if (ending := next(endings, None)) is None:
-        yield Step(question.asked_at, "waiting", asked_of(question))
+        yield Step(votes[-1].time if votes else question.asked_at, "waiting", asked_of(open_now or question))
         return
     yield Step(question.asked_at, "asked", excerpt(question.prompt))
     verdict = ending.data.get("verdict", "cancelled")
     by = f"By {Principal.from_json(ending.data['by']).name}." if "by" in ending.data else ""
-    stage = verdict if verdict in ("approved", "rejected", "expired", "cancelled") else "answered"
+    if changes := ending.data.get("changes"):
+        by += f" With new values: {excerpt(shown_arguments(changes))}"
+    stage = verdict if verdict in ("approved", "edited", "rejected", "expired", "cancelled") else "answered"
     yield Step(ending.time, stage, "Nobody approved it in time." if verdict == "expired" else by)
 
 
@@ -300,9 +308,15 @@ def _sequel(db: ReadTransaction, row: InputRow, run: RunRow) -> Iterator[Step]:
 
 def waited_on(question: Question) -> str:
     anyone = "anyone but the requester" if question.barred else "anyone in the conversation"
-    if question.approvers is None:
-        return anyone
-    return " or ".join(question.approvers) or "nobody (the list of approvers is empty)"
+    if question.rule_failed:
+        return "nobody (the function that names the approvers has failed)"
+    if question.approvers == []:
+        return "nobody (the list of approvers is empty)"
+    who = anyone if question.approvers is None else " or ".join(question.approvers)
+    if question.count == 1:
+        return who
+    voters = ", ".join(question.to_suspend().votes)
+    return f"{question.count} different people ({who}{voters and f'; so far {voters}'})"
 
 
 def asked_of(question: Question) -> str:
@@ -320,13 +334,15 @@ def _deliveries(db: ReadTransaction, posts: Sequence[Post], has_leader: bool) ->
         step = _delivery(post, has_leader)
         if step.stage == "sending" and (ahead := outbox.stuck_ahead(db, post)):
             yield Step(step.time, "retrying", f"Behind post {ahead.number}: {ahead.error}", post.number)
-        elif post.kind != "settled" or post.error:  # the mere removal of buttons is not worth a step
+        elif (
+            post.kind not in ("settled", "vote") or post.error
+        ):  # the mere removal of buttons is not worth a step
             yield step
 
 
 def _delivery(post: Post, has_leader: bool) -> Step:
     to = post.destination
-    kind = {"failure": "failure notice", "root": "opening post", "settled": "verdict"}.get(
+    kind = {"failure": "failure notice", "root": "opening post", "settled": "verdict", "edited": "edit"}.get(
         post.kind, post.kind
     )
     what, at = f"The {kind} to {to.channel}/{to.target}", post.ended_at or post.created_at

@@ -1,5 +1,6 @@
 """A run's records as a person reads them: what was said, each call with its result, and the timings."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -22,6 +23,7 @@ from bonnie.store.records import (
     TurnDeferred,
     UserMessage,
     Verdict,
+    Vote,
     read_records,
 )
 from bonnie.store.transaction import ReadTransaction
@@ -47,6 +49,7 @@ class Call:
     is_parallel: bool = False  # it ran side by side with another
     child_id: str = ""
     attached: Sequence[Json] = ()  # the files that it sent to the person
+    edited_from: str = ""  # the model's arguments, if an approver changed them
     verdicts: list[tuple[str, str]] = field(default_factory=list)  # each with who gave it, if anyone
     answers: list[tuple[str, str, str]] = field(default_factory=list)  # the question, the answer, and by whom
 
@@ -172,7 +175,14 @@ class _Calls:
                 if call := self.by_id.get(body.call) or next(unfinished, None):
                     call.state = "waiting"
                 self._asking, self._prompt = call, body.prompt
+            case Vote() if call := self._asking:
+                call.verdicts.append(("vote", body.principal.name))
             case Verdict() if call := self._asking:
+                if body.changes and not call.child_id:
+                    call.edited_from, call.arguments = (
+                        call.edited_from or call.arguments,
+                        json.dumps(body.arguments),
+                    )
                 call.state = "running" if call.child_id else "pending"
                 call.verdicts.append((body.verdict, body.principal.name if body.by else ""))
                 if body.verdict == "answered":

@@ -318,7 +318,8 @@ def read_records(db: ReadTransaction, run_id: str, after: int = 0, until: int = 
 
 def turn_marks(db: ReadTransaction, run_id: str, since: float) -> list[Record]:
     """The records that begin the run's turns, hold them up and end its questions, from a time on."""
-    where = "run_id = ? AND type IN ('turn', 'resume', 'cancel', 'deferred', 'timeout', 'late') AND time >= ?"
+    types = "'turn', 'vote', 'resume', 'cancel', 'deferred', 'timeout', 'late'"
+    where = f"run_id = ? AND type IN ({types}) AND time >= ?"
     return _select(db, where, (run_id, since))
 
 

@@ -10,7 +10,7 @@ import pytest
 from support import until
 
 import bonnie
-from bonnie import Approval, Principal, Subagent, ToolContext, ToolError, allow_anonymous, tool
+from bonnie import Approval, ConfigError, Principal, Subagent, ToolContext, ToolError, allow_anonymous, tool
 from bonnie.testing import call
 
 TEAM = ["test:ann", "test:bob", "test:cy"]
@@ -210,3 +210,20 @@ def test_running_a_call_again_needs_as_many_people_and_keeps_the_edit(serve, don
     assert (asked["kind"], asked["arguments"]["cents"], "editable" in asked) == ("uncertain", 5, False)
     assert answer(api, "ann", None, text="run it again").json()["suspend"]["votes"] == ["test:ann"]
     assert answer(api, "bob", None, text="run it again").json()["state"] == "completed" and done == [5, 5]
+
+
+@pytest.mark.parametrize(
+    ("approval", "words"),
+    [
+        ({"count": 0}, "count=0"),
+        ({"count": True}, "count=True"),
+        ({"count": 2, "approvers": ["test:ann", "test:ann"]}, "needs 2 approvers, and names 1"),
+        ({"editable": "cents"}, "Give a list"),
+        ({"editable": ["cent"]}, "no parameter 'cent'"),
+        ({"approvers": ["slack-group:@finance"]}, "slack-group:S0123ABC"),
+        ({"approvers": ["github-team:finance"]}, "organisation"),
+    ],
+)
+def test_an_unusable_approval_is_refused_at_start_up(desk, approval, words):
+    with pytest.raises(ConfigError, match=words):
+        desk(**approval)

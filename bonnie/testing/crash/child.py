@@ -22,7 +22,7 @@ from bonnie.store.backend import commit_observers
 from bonnie.testing import probes
 from bonnie.testing.crash.process import CALLER_HEADER, ServerSpec
 from bonnie.threads import spawn
-from bonnie.values import ANONYMOUS, Principal
+from bonnie.values import ANONYMOUS, Principal, group_channel
 
 
 class Watcher:
@@ -64,6 +64,7 @@ class Watcher:
         @contextmanager
         def observe(execution: ToolExecution) -> Iterator[None]:
             tool, context = execution.tool, execution.context
+            named = tool.approval.approvers if tool.approval else ()
             self._current.call = ids = {"run_id": context.run_id, "call_id": execution.call_id}
             self.tell(
                 "began",
@@ -73,7 +74,8 @@ class Watcher:
                 idempotency_key=context.idempotency_key,
                 on_crash=tool.on_crash,
                 needs_approval=execution.needs_approval,
-                approvers=list(tool.approval.approvers) if tool.approval else [],
+                approvers=[] if callable(named) or any(map(group_channel, named)) else list(named),
+                count=tool.approval.count if tool.approval else 1,
             )
             yield
             self.tell("ended", **ids)

@@ -218,7 +218,12 @@ class Server:
 
     def _respond(self, run_id: str, turn_id: str, text: str, by: str) -> None:
         body = {"responses": [drop_empty(text=text, turn_id=turn_id)]}
-        self._once(f"/runs/{run_id}/respond", body, by, lambda db: last_seq(db, run_id, "resume"))
+        self._once(
+            f"/runs/{run_id}/respond",
+            body,
+            by,
+            lambda db: max(last_seq(db, run_id, kind) for kind in ("resume", "vote")),
+        )
 
     def _is_mine_to_settle(self, run: RunRow) -> bool:
         return self.settles_uncertain and run.question is not None and run.question.kind == "uncertain"
@@ -234,8 +239,10 @@ class Server:
             assert run.question is not None
             if not run.question.child:
                 verdict = self._process.seen.verdict(run.id, call_id)
-                allowed = [*(run.question.approvers or ()), "scenario:operator"]
-                by = next(name for name in allowed if name not in run.question.barred)
+                operators = (f"scenario:operator{n or ''}" for n in range(run.question.count))
+                allowed = [*(run.question.approvers or ()), *operators]
+                taken = [*run.question.barred, *run.question.to_suspend().votes]
+                by = next(name for name in allowed if name not in taken)
                 self._respond(run.id, run.question.turn_id, verdict, by)
 
 

@@ -17,7 +17,8 @@ class Execution:
     idempotency_key: str
     on_crash: str
     needs_approval: bool
-    approvers: list[str]
+    approvers: list[str]  # empty unless the approval lists only people
+    count: int
     has_ended: bool = False
 
 

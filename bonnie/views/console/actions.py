@@ -1,15 +1,17 @@
 """What the console's forms do. Each goes through the run API, and gives the page to show next."""
 
-from flask import url_for
+from flask import request, url_for
 
 from bonnie.api import Caller, Sent
 from bonnie.errors import BadRequest, Conflict, RunNotWaiting
 from bonnie.operations import trace
-from bonnie.values import Answer
+from bonnie.platforms import forms
+from bonnie.values import Answer, Json
 from bonnie.views.console.forms import field, way_back
 from bonnie.views.console.pages import settled_card
 from bonnie.views.routing import MountContext
 
+_ARGUMENT = "argument:"  # begins the name of each field that edits the call
 _VERDICTS = {"approve": True, "reject": False}
 
 
@@ -31,10 +33,17 @@ class Actions:
         if approved is None and not text.strip():
             raise BadRequest("The answer is blank.")
         try:
-            self._api.respond(caller, run_id, [Answer(text, approved, turn_id)])
+            self._api.respond(
+                caller, run_id, [Answer(text, approved, turn_id, self._edits(run_id) if approved else None)]
+            )
         except RunNotWaiting as error:
             raise RunNotWaiting(self._earlier_verdict(caller, run_id) or str(error)) from None
         return way_back()
+
+    def _edits(self, run_id: str) -> Json:
+        typed = {key.removeprefix(_ARGUMENT): field(key) for key in request.form if key.startswith(_ARGUMENT)}
+        asked = self._api.view(run_id).suspend if typed else None
+        return forms.arguments(asked.arguments or {}, typed) if asked else {}
 
     def _earlier_verdict(self, caller: Caller, run_id: str) -> str:
         with self._api.journal.read() as db:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -15,6 +15,7 @@ from bonnie.operations import steps, timeline
 from bonnie.operations.delays import delay_of
 from bonnie.operations.settled import Settled, settled
 from bonnie.operations.trace import Filter, Trace
+from bonnie.platforms import forms
 from bonnie.runner.events.relays import leader_answers
 from bonnie.runner.state import questions
 from bonnie.store import follow_ups, inbox, outbox, runs, totals
@@ -44,6 +45,7 @@ class Question:
     waited_on: str = ""
     refusal: str = ""  # why this caller cannot answer it
     settled: Settled | None = None
+    fields: Mapping[str, str] | None = None  # the editable arguments, as text
 
     @property
     def key(self) -> str:
@@ -179,7 +181,16 @@ class Pages:
         if not self._api.may(caller, "respond", run := row.view()):
             refusal = "The access rule does not let you answer this."
         asked = question.to_suspend()
-        return Question(run, seq, asked, heading, question.asked_at, steps.waited_on(question), refusal)
+        return Question(
+            run,
+            seq,
+            asked,
+            heading,
+            question.asked_at,
+            steps.waited_on(question),
+            refusal,
+            fields=forms.fields(question),
+        )
 
     def trace(self, caller: Caller) -> Page:
         chosen = {

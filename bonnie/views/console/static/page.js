@@ -29,6 +29,11 @@ function replace(old, fresh) {
   const [before, after] = [old, fresh].map((root) => [root, ...root.querySelectorAll("details, summary, a, button")]);
   const focused = before.indexOf(document.activeElement);
   before.forEach((element, at) => element.open && after[at]?.setAttribute("open", ""));
+  // Another person's vote redraws a card. An edit that was lost then would approve the old values.
+  for (const field of old.querySelectorAll(".question :is(textarea, input:not([type=hidden]))")) {
+    const same = fresh.querySelector(`[name="${CSS.escape(field.name)}"]`);
+    if (same && field.value !== field.defaultValue) same.value = field.value;
+  }
   old.replaceWith(fresh);
   // The focus must never land on a button that does something else.
   if (after[focused]?.matches("a, summary")) after[focused].focus({ preventScroll: true });
