@@ -48,6 +48,7 @@ from bonnie.views.routing import MountContext, api_blueprint, chat_channel
 if TYPE_CHECKING:
     from bonnie.client import Client
     from bonnie.client.conversation import Conversation
+    from bonnie.operations.principal_erasure import Erased
 
 log = logging.getLogger("bonnie")
 
@@ -212,6 +213,17 @@ class Bonnie:
     def signal(self, key: str, data: Any = None, *, idempotency_key: str = "") -> str:
         """Wake the follow-ups that wait for `key`. Returns `delivered`, `kept` or `duplicate`, once saved."""
         return self.client().signal(key, data, idempotency_key=idempotency_key)
+
+    def erase(self, principal: str | Principal, *, vacuum: bool = True) -> "Erased":
+        """Remove for good all that a principal, such as `"shop:17"`, owns. Their work is cancelled.
+
+        The report also lists what stays in others' conversations. On SQLite, writes wait for the vacuum.
+        """
+        from bonnie.operations import erasure, principal_erasure
+
+        erased = principal_erasure.erase(self._journal, principal)
+        erasure.purge_deleted_data(self._journal, vacuum=vacuum)
+        return erased
 
     def _backend(self, principal: Principal | None) -> Any:
         from bonnie.client.local import LocalBackend

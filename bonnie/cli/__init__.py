@@ -18,6 +18,7 @@ COMMANDS = (
     "chat",
     "dev",
     "doctor",
+    "erase",
     "eval",
     "init",
     "journal",

@@ -51,9 +51,9 @@ class Pruned:
 
 def delete(journal: Journal, run_id: str) -> list[str]:
     """Erase a run with its descendants, and return their IDs. Raises `Conflict` if any is busy."""
-    _sweep(journal)
+    sweep_workspaces(journal)
     with journal.transaction() as tx:
-        tree = _tree(tx, runs.get(tx, run_id))
+        tree = tree_of(tx, runs.get(tx, run_id))
         if tree[0].awaited:
             raise Conflict(
                 f"The run {run_id} is needed by its parent {tree[0].parent_id}, whose turn goes on."
@@ -61,8 +61,8 @@ def delete(journal: Journal, run_id: str) -> list[str]:
         for run in tree:
             if (obstacle := _blocking_reason(tx, run)) in _REMEDIES:
                 raise Conflict(f"The run {run.id} has {obstacle}. {_REMEDIES[obstacle]}")
-        _erase(tx, tree)
-    _sweep(journal)
+        erase_runs(tx, tree)
+    sweep_workspaces(journal)
     return [run.id for run in tree]
 
 
@@ -73,7 +73,7 @@ def prune(journal: Journal, before: float, *, dry_run: bool) -> Pruned:
         with journal.read() if dry_run else journal.transaction() as db:
             doomed = []
             for root in filter(None, (runs.find(db, run_id) for run_id in batch)):
-                tree = _tree(db, root)
+                tree = tree_of(db, root)
                 if any(run.updated_at >= before for run in tree):
                     continue
                 if obstacle := next(filter(None, (_blocking_reason(db, run) for run in tree)), ""):
@@ -81,14 +81,14 @@ def prune(journal: Journal, before: float, *, dry_run: bool) -> Pruned:
                 else:
                     doomed += tree
             if isinstance(db, Transaction):
-                _erase(db, doomed)
+                erase_runs(db, doomed)
         pruned.run_ids += [run.id for run in doomed]
         if not dry_run:
-            _sweep(journal)
+            sweep_workspaces(journal)
     if not dry_run:
         with journal.transaction() as tx:
             outbox.erase_notices(tx, before)
-        _sweep(journal)
+        sweep_workspaces(journal)
     pruned.occurrences = _prune_occurrences(journal, before, set(pruned.run_ids), dry_run=dry_run)
     return pruned
 
@@ -130,8 +130,8 @@ def _old_roots(journal: Journal, before: float) -> Iterator[list[str]]:
         after = roots[-1].number
 
 
-def _tree(db: ReadTransaction, root: RunRow) -> list[RunRow]:
-    return [root, *(run for child in runs.children(db, root) for run in _tree(db, child))]
+def tree_of(db: ReadTransaction, root: RunRow) -> list[RunRow]:
+    return [root, *(run for child in runs.children(db, root) for run in tree_of(db, child))]
 
 
 def _blocking_reason(db: ReadTransaction, run: RunRow) -> str:
@@ -145,7 +145,7 @@ def _blocking_reason(db: ReadTransaction, run: RunRow) -> str:
     return FOLLOW_UP if follow_ups.has_any(db, run.id) else ""
 
 
-def _erase(tx: Transaction, doomed: Sequence[RunRow]) -> None:
+def erase_runs(tx: Transaction, doomed: Sequence[RunRow]) -> None:
     for run in doomed:
         for erase in (progress.erase, inbox.erase, outbox.erase, attachments.erase, nats_tasks.erase):
             erase(tx, run.id)
@@ -155,7 +155,7 @@ def _erase(tx: Transaction, doomed: Sequence[RunRow]) -> None:
     tx.set_meta(_UNSWEPT, [*(tx.get_meta(_UNSWEPT) or ()), *(run.id for run in doomed)])
 
 
-def _sweep(journal: Journal) -> None:
+def sweep_workspaces(journal: Journal) -> None:
     """Remove the workspaces of erased runs, also those that an interrupted command left."""
     with journal.read() as db:
         erased = db.get_meta(_UNSWEPT) or []

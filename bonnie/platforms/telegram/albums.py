@@ -27,3 +27,11 @@ def join(tx: Transaction, album: str, heard: Heard) -> Heard:
     if any(item["is_addressed"] for item in earlier):
         return replace(heard, is_addressed=True)
     return replace(heard, files=[*(file for item in earlier for file in item["files"]), *heard.files])
+
+
+def erase(tx: Transaction, principal: str) -> None:
+    """Forget the albums of one sender, named as `telegram:<ID>`."""
+    items = tx.get_meta(KEY) or []
+    kept = [item for item in items if f"telegram:{item['album'].split(':')[1]}" != principal]
+    if kept != items:
+        tx.set_meta(KEY, kept)

@@ -1,0 +1,68 @@
+"""Finds and removes a principal's rows, in whichever table they are."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from bonnie.store import follow_ups
+from bonnie.store.transaction import ReadTransaction, Transaction, contains, dumps, loads, searchable
+from bonnie.values import Json, Principal
+
+
+def owned_roots(db: ReadTransaction, name: str, limit: int = 2**62) -> list[str]:
+    """The IDs of the conversations that the principal began. A child has its parent's owner."""
+    query = "SELECT id FROM runs WHERE owner = ? AND parent_id IS NULL ORDER BY number LIMIT ?"
+    return [run_id for (run_id,) in db.all(query, (searchable(name), limit))]
+
+
+def count_rows(db: ReadTransaction, run_id: str) -> Counter[str]:
+    """How many rows the run has, by table."""
+    tables = ("inputs", "files", "follow_ups", "posts")
+    query = "SELECT count(*) FROM {} WHERE run_id = ?"
+    return Counter({table: db.one(query.format(table), (run_id,))[0] for table in tables})
+
+
+def erase_follow_ups(tx: Transaction, name: str) -> int:
+    """Those that would start a turn in the principal's name, in anybody's run."""
+    rows = tx.all(f"SELECT run_id, id, body FROM follow_ups WHERE {contains('body')}", (_id_in_json(name),))
+    theirs = [(run_id, row_id) for run_id, row_id, body in rows if _is(loads(body).get("principal"), name)]
+    for row in filter(None, (follow_ups.find(tx, *ids) for ids in theirs)):
+        follow_ups.remove(tx, row)
+    return len(theirs)
+
+
+def erase_rejections(tx: Transaction, name: str) -> list[str]:
+    """Returns the address of each, which may be empty."""
+    query = "DELETE FROM turned_away WHERE sender = ? RETURNING address"
+    return [address for (address,) in tx.all(query, (searchable(name)[:300],))]
+
+
+def erase_notices(tx: Transaction, name: str, addresses: Sequence[str]) -> int:
+    """The posts of no run that went to these addresses or to the person, or that answer the person."""
+    channel, _, person = searchable(name).partition(":")
+    delete = "DELETE FROM posts WHERE run_id = '' AND channel = ? AND "
+    count = tx.execute(
+        f"{delete} (target = ? OR {contains('body')})", (channel, person, dumps(person))
+    ).rowcount
+    return count + sum(
+        tx.execute(f"{delete} target = ?", each.partition("/")[::2]).rowcount for each in addresses
+    )
+
+
+def contributions(db: ReadTransaction, name: str) -> list[tuple[str, str]]:
+    """The run's ID and the kind of each input and vote of the principal's."""
+    part = (_id_in_json(name),)
+    inputs = db.all(f"SELECT run_id, kind, body FROM inputs WHERE {contains('body')} ORDER BY number", part)
+    votes = db.all(f"SELECT run_id, data FROM records WHERE type = 'vote' AND {contains('data')}", part)
+    return [
+        *((run_id, kind) for run_id, kind, body in inputs if _is(loads(body).get("principal"), name)),
+        *((run_id, "vote") for run_id, data in votes if _is(loads(data).get("by"), name)),
+    ]
+
+
+def _id_in_json(name: str) -> str:
+    """How the JSON of the principal's ID ends, which narrows a search to the rows worth parsing."""
+    return dumps(name.rpartition(":")[2])[1:]
+
+
+def _is(saved: Json | None, name: str) -> bool:
+    return Principal.from_json(saved).name == name
