@@ -7,9 +7,11 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import crash_support
+import planted_faults
 
-from bonnie import Principal, Slack
-from bonnie.testing import probes
+from bonnie import Approval, Declined, File, Guard, Principal, RateLimit, Slack, ToolContext, tool
+from bonnie.errors import ModelUnavailable
+from bonnie.testing import effect, last_said, probes
 from bonnie.testing.crash.child import Watcher
 
 
@@ -28,19 +30,67 @@ def dawdling(function):
     return slowed
 
 
-line = SimpleNamespace(sendall=lambda event: note("sightings", event))
-crash_support.script = dawdling(crash_support.script)
+@tool(timeout=0.1)
+def linger(what: str) -> str:
+    effect(f"linger {what}")
+    time.sleep(0.6)
+    return "too late"
 
+
+@tool(approval=Approval(approvers=["token:boss", "token:auditor"], count=2))
+def wire(what: str) -> str:
+    effect(f"wire {what}")
+    return f"wired {what}"
+
+
+@tool(on_crash="retry")
+def export(ctx: ToolContext, what: str) -> str:
+    ctx.attach(File(f"{what}.txt", "text/plain", what.encode()))
+    return f"exported {what}"
+
+
+@tool(on_crash="retry")
+def remind(ctx: ToolContext, what: str) -> str:
+    ctx.follow_up(f"reminder {what}.", after=0.3)
+    effect(f"remind {what}", key=ctx.idempotency_key)
+    return "noted"
+
+
+class Censor(Guard):
+    def on_message(self, run, principal, text):
+        if "secret" in text:
+            raise Declined("No secrets.")
+
+    def on_tool_call(self, run, principal, name, arguments):
+        if arguments.get("what", "").startswith("forbidden"):
+            raise Declined("Not that.")
+
+
+def script(prompt, usual=crash_support.script):
+    said = last_said(prompt)
+    if said.startswith("[follow-up]"):
+        return said.splitlines()[0]
+    if said.startswith("say down until") and time.time() < float(said.split()[3]):
+        raise ModelUnavailable("The provider is down.")
+    return usual(prompt)
+
+
+if finding := os.environ.get("SOAK_PLANT"):
+    planted_faults.BY_FINDING[finding]()
+crash_support.script = dawdling(script)
 agent = crash_support.make_agent(
-    "journal",
-    channels=[Slack()],
+    os.environ["SOAK_JOURNAL"],
+    tools=[linger, wire, export, remind],
+    channels=[Slack(stream=True)],
+    guards=[Censor(), RateLimit(10**6, per=5)],
     authenticator=lambda request: Principal("token", "user", request.authorization.token),
     turns=8,
 )
+line = SimpleNamespace(sendall=lambda event: note("sightings", event))
 Watcher(SimpleNamespace(folder=Path.cwd()), line).watch_tools(agent)
 probes.report_effect = dawdling(probes.report_effect)
 agent._mount_context.runtime.services["soak"] = SimpleNamespace(
-    start=lambda: note("owners", f"{os.getpid()} {time.time()}\n".encode()), stop=lambda: None
+    start=lambda: note("leaders", f"{os.getpid()} {time.time()}\n".encode()), stop=lambda: None
 )
 app = agent.create_app()
 note("booted", f"{os.getpid()}\n".encode())

@@ -5,18 +5,15 @@ import sqlite3
 import subprocess
 import sys
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import crash_support
+import planted_faults
 import pytest
 from support import ROOT
 
 from bonnie import Bonnie, ConfigError, tool
-from bonnie.runner.state import recovery
-from bonnie.runner.turn import decide_call, tool_step
-from bonnie.store import inbox
 from bonnie.testing import BrokenPromise, ScriptedModel, effect, sweep
 
 
@@ -30,38 +27,9 @@ def charge(what: str) -> None:
     effect(f"charge {what}")
 
 
-def never_resume():
-    recovery.free_dead_claims = lambda tx, live_members: None
-
-
-def fail_on_recovery():
-    recovery.MAX_CRASHES = 1
-
-
-def start_at_once(state, call, checked, *saved):
-    return decide_call._start(state, call, checked, approved_by=None)
-
-
-def repeat_blindly():
-    decide_call._recover = start_at_once
-
-
-def skip_approval():
-    decide_call._ask_approval = start_at_once
-
-
-def change_the_key():
-    context = tool_step._context
-    tool_step._context = lambda turn, *rest: replace(context(turn, *rest), idempotency_key=turn.run.turn_id)
-
-
-def forget_keys():
-    inbox.remember = lambda *arguments: None
-
-
 def faulty_agent(journal, fault=""):
     if fault:
-        globals()[fault]()
+        getattr(planted_faults, fault)()
     return crash_support.make_agent(journal, tools=[charge])
 
 
