@@ -32,9 +32,11 @@ system-packages:
 
 crash: .venv/installed-dev
 	$(BIN)/python tests/crash/soak.py $(KILLS)
+	$(BIN)/python tests/crash/soak.py $(KILLS) --postgres
 
 bench: .venv/installed-dev
 	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/served.py
 
 load: .venv/installed-dev
 	$(BIN)/python benchmarks/load.py

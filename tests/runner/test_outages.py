@@ -132,6 +132,15 @@ def test_cancel_and_steer_work_while_it_waits(make_agent, provider, clock):
     assert (agent.at("a").get().state, agent.at("b").get().response) == ("cancelled", "echo and this")
 
 
+def test_without_retry_after_no_call_is_held_back_whatever_the_clock_says(make_agent, provider, clock):
+    agent = make_agent(provider)
+    agent.at("a").send("hi", wait=False)
+    run_until_idle(agent)
+    provider.is_down = False
+    clock.advance(-5)  # as a transaction sees it that began before the outage was saved
+    assert agent.at("b").send("hi").state == "completed"
+
+
 def test_prompt_that_always_fails_holds_up_no_other(make_agent, provider, clock):
     agent = make_agent(provider)
     for name in ("poison", "fine"):

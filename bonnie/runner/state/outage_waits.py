@@ -39,7 +39,7 @@ def defer(tx: Transaction, run: RunRow, model: str, cause: str, *, retry_after: 
     run.wait(Job.OUTAGE, on=model, until=since + limit, error=cause)
     tx.notify(run.id, "0")
     known = outages.find(tx, model) or Outage(model, cause, since, 0, 0)
-    retry_at = max(known.retry_at, tx.now + min(retry_after, limit))
+    retry_at = max(known.retry_at, tx.now + min(retry_after, limit) if retry_after else 0)
     probe_at = max(retry_at, tx.now + _pause(tx, known))
     return outages.save(tx, Outage(model, cause, min(known.since, since), probe_at, retry_at))
 
