@@ -20,8 +20,12 @@ class InputGuards:
         self._journal, self._guards = journal, guards
 
     def check(self, given: Input) -> Input:
-        """The input as it may be saved, or `Declined`. Controls, repeats and bare choices are not checked."""
-        if not self._guards.all or given.is_checked or given.kind not in ("message", "chat", "answer"):
+        """The input as it may be saved, or `Declined`. Repeats and bare choices are not checked."""
+        if (
+            not self._guards.all
+            or given.is_checked
+            or given.kind not in ("message", "chat", "answer", "compact")
+        ):
             return given
         with self._journal.read() as db:
             if given.key and inbox.seen(db, given.key):
@@ -68,7 +72,8 @@ class InputGuards:
         guards, sender = self._guards, given.principal
         # A message that is delivered again after a crash has the same key, and counts once.
         entry = quotas.digest(given.key) if given.key else new_id()
-        meters = {id(quota): guards.meters(quota, run, sender) for quota in guards.quotas}
+        limits = guards.budgets if given.kind == "compact" else guards.quotas  # it costs, and says nothing
+        meters = {id(quota): guards.meters(quota, run, sender) for quota in limits}
         # All are looked at first, so that a message which one limit declines uses up no other.
         with self._journal.read() as db:
             for meter in (meter for found in meters.values() for meter in found):

@@ -224,10 +224,14 @@ class Channel(Platform):
             return heard
         with self.runtime.journal.read() as db:
             given = self._admission.as_input(db, heard, sender)
-            if given.kind in CONTROLS or typed_answers.is_only_a_choice(
+            is_control = given.kind in CONTROLS
+            if not is_control and typed_answers.is_only_a_choice(
                 db, heard, sender, arrival.run_ids, arrival.membership
             ):
                 return replace(heard, context=())
+        if is_control:
+            self.runtime.input_guards.check(replace(given, text="", title="", context=()))
+            return replace(heard, context=())
         checked = self.runtime.input_guards.check(replace(given, title=""))  # the title is cut from the text
         return replace(
             heard, text=heard.text if checked.text == given.text else checked.text, context=checked.context

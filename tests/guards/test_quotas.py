@@ -75,6 +75,8 @@ def test_a_budget_declines_once_it_is_spent_until_that_expires(make_agent, clock
     prices = {"scripted": Price(input=1000, output=2000)}
     agent = make_agent(ok, guards=[Budget(per=600, **allowance)], prices=prices)
     assert [wait_of(agent), wait_of(agent), wait_of(agent), wait_of(agent, BOB)] == [None, None, 600, None]
+    with pytest.raises(Declined, match=USED_UP):
+        agent.at("a", principal=ADA).compact()
     clock.advance(601)
     assert wait_of(agent) is None
 

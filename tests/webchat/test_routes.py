@@ -1,11 +1,15 @@
 """What a customer can and cannot reach, on the wire."""
 
+import re
+
 import pytest
 import requests
 from guard_support import MAIL, Messages, Replies, leaks
+from support import ROOT
 from webchat_support import BODIES, HIDDEN, TOKEN, Customer, ai_sdk_body, customer, events_of
 
-from bonnie import ConfigError, RateLimit, WebChat
+from bonnie import ConfigError, Declined, RateLimit, Subagent, ToolContext, WebChat
+from bonnie.testing import call, run_until_idle
 from bonnie.views.webchat.conversation import STOPPED, WAITING
 
 both = pytest.mark.parametrize("protocol", BODIES)
@@ -152,6 +156,44 @@ def test_each_visitor_has_an_identity_of_their_own(shop):
         [],
     )
     assert token not in api.get("/runs").text and "HttpOnly" in response.headers["Set-Cookie"]
+
+
+def test_a_subagents_question_and_a_follow_up_reach_the_customer(serve):
+    def remind(ctx: ToolContext) -> str:
+        ctx.follow_up("ledger-entry", on="parcel")
+        return "set"
+
+    script = call("delegate", agent="clerk", task="iban"), call("ask_human", question="Which size?"), "DE02"
+    tools = [remind, Subagent("clerk", instructions="Ask.")]
+    api = serve(
+        *script,
+        call("remind"),
+        "Ordered.",
+        "It has come.",
+        tools=tools,
+        channels=[WebChat(authenticator=customer)],
+    )
+    ada = Customer(api.url, "ada")
+    assert "Which size?" in ada.say("Order").text and "Ordered." in ada.say("Large").text
+    api.agent.signal("parcel")
+    run_until_idle(api.agent)
+    assert ada.texts() == ["Order", "Which size?", "Large", "Ordered.", "It has come."]
+    assert len(ada.get("/conversations").json()["conversations"]) == 1
+
+
+def test_the_examples_in_the_docs(listen):
+    def run_page(page):
+        for block in re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL):
+            exec(block, names)
+        return names["agent"]
+
+    names = {}
+    with pytest.raises(Declined, match="card numbers"):
+        (agent := run_page("guards.md")).at("a").send("4111 1111 1111 1111")
+    agent.stop()
+    url = listen((agent := run_page("web-chat.md")).create_app())
+    assert "You said: Hello" in Customer(url).say("Hello").text and requests.get(f"{url}/chat/box.js").ok
+    agent.stop()
 
 
 def test_what_an_operator_writes_into_the_run_is_not_shown_as_the_customers(shop):

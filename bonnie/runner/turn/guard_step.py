@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from bonnie.errors import JournalUnavailable
 from bonnie.runner.guards import WITHHELD, GuardDeclined, require_room
 from bonnie.runner.turn.output import CheckedOutput
 from bonnie.runner.turn.steps import Write
@@ -96,10 +97,18 @@ def check_result(turn: Turn, tool: str, output: ToolOutput) -> ToolOutput:
 
 def require_budget(turn: Turn) -> None:
     """Before a model call. One that begins within the budget is let finish, so it can be overspent."""
-    guards, principal = turn.services.config.guards, turn.transcript.origin.principal
-    if not guards.budgets:
-        return
+    if not turn.services.config.guards.budgets:
+        return None
     turn.services.config.require_price(turn.resolved.model)  # a function may have chosen it
+    while True:
+        try:
+            return _require_room(turn)
+        except JournalUnavailable:  # which delays a turn, and never fails one
+            turn.model_stop.sleep(1)
+
+
+def _require_room(turn: Turn) -> None:
+    guards, principal = turn.services.config.guards, turn.transcript.origin.principal
     with turn.services.journal.read() as db:
         run = turn.run
         while run.subagent and run.parent_id and (parent := runs.find(db, run.parent_id)):

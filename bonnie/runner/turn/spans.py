@@ -82,7 +82,8 @@ def in_chat_span(turn: Turn, prompt: Prompt, ask: Callable[[], Reply]) -> Reply:
         )
         if "/" in reply.usage.model:
             span.set({"gen_ai.provider.name": answered_by["gen_ai.provider.name"]})
-        span.set_content("gen_ai.output.messages", [_message(reply.message) | {"finish_reason": reason}])
+        if not turn.services.config.guards.checks_replies:  # they have yet to see it
+            span.set_content("gen_ai.output.messages", [_message(reply.message) | {"finish_reason": reason}])
         return reply
 
 
