@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from markdown_it import MarkdownIt
+    from markdown_it.rules_block import StateBlock
     from markdown_it.rules_inline import StateInline
 
 CJK = "\u1100-\u11ff\u2e80-\u9fff\uac00-\ud7af\uf900-\ufaff\ufe30-\ufe4f\uff00-\uffef\U00020000-\U0003ffff"
@@ -17,12 +18,17 @@ URL = rf"https?://[^\s<>()\[\]`{CJK}]*[^\s<>()\[\]`{CJK}*~.,:;!?]"
 _WORD = re.compile(rf"[^\s`{CJK}]+")
 _PATH_OR_NAME = re.compile(r"[/\\][\w.]|\w/|\w\.\w|(?<!\w)__\w{1,80}__(?!\w)")
 _KEEPS_BACKSLASHES = re.compile(r"\\[A-Za-z0-9\\]|\\\.\w|[A-Za-z]:\\")
+# A folder's name may hold spaces or CJK, so the path is taken to run to its line's end.
+_WINDOWS_PATH = re.compile(r"(?:(?<![A-Za-z0-9])[A-Za-z]:\\|(?<!\S)\\\\\w)[^\n`]*")
+# As in `handlers[name](event)`, which is no link.
+INDEX = r"(?<=[A-Za-z0-9_\]])\[[\w'\"+ -]{1,40}\](?=\((?!https?:|mailto:))"
 _STARS = re.compile(
     r"(?:(?<=[^\W_])|(?<=[)\]]))\*(?=[^\W_]|[(\[])"  # a product
     r"|(?<=[A-Za-z0-9)\]])\*\*(?=[A-Za-z0-9])|(?<=\))\*\*(?=\()"  # a power
     r"|(?<=[/\\])\*{1,2}(?=[\w/\\]|\.\w)|(?<![^\W_])(?<!\*)\*(?=\.\w)|(?<=\.)\*(?=[A-Za-z0-9])"  # a pattern
+    r"|(?<=\s)\*(?=/)"  # the end of a comment
 )
-_TERM = re.compile(r"[A-Za-z0-9_\\/.:*^+=()-]+")
+_TERM = re.compile(rf"(?:[A-Za-z0-9_/.:*^+=()-]|\\[._]*(?:(?=\w)[{CJK}])*)+")
 _READ_AS_MARKUP = re.compile(r"\\(?=[^\w\s]|_)|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])|\*")
 _HAS_CJK = re.compile(f"[{CJK}]")
 
@@ -31,6 +37,8 @@ def positions(text: str) -> set[int]:
     """The indexes of the marks that must be shown as they are."""
     found = {at for match in _STARS.finditer(text) for at in range(*match.span())}
     spans = [(url, "\\*_~") for url in re.finditer(URL, text)]
+    spans += [(path, "\\") for path in _WINDOWS_PATH.finditer(text)]
+    found |= {index.start() for index in re.finditer(INDEX, text)}
     for word in _WORD.finditer(text):
         if "_" in word[0] and _PATH_OR_NAME.search(word[0]):
             spans.append((word, "_"))
@@ -61,11 +69,20 @@ def plugin(parser: "MarkdownIt") -> None:
     """Have the parser keep those marks, and read bold text in languages that use no spaces."""
     parser.inline.ruler.before("escape", "literal", _keep_literal)
     parser.inline.ruler.before("emphasis", "cjk_emphasis", _cjk_emphasis)
+    parser.block.ruler.at("blockquote", _quote, {"alt": ["paragraph", "reference", "blockquote", "list"]})
     parser.disable("entity")
 
 
+def _quote(state: "StateBlock", start: int, end: int, silent: bool) -> bool:
+    """A line that begins with `>=` is a comparison."""
+    from markdown_it.rules_block import blockquote
+
+    is_comparison = state.src.startswith(">=", state.bMarks[start] + state.tShift[start])
+    return not is_comparison and blockquote(state, start, end, silent)
+
+
 def _keep_literal(state: "StateInline", silent: bool) -> bool:
-    if state.src[state.pos] not in "\\*_~":
+    if state.src[state.pos] not in "\\*_~[":
         return False
     known = state.env.setdefault("literals", {})
     if state.src not in known:

@@ -21,6 +21,9 @@ _URL = r"(?<![^\s(])https?://[A-Za-z0-9-]{1,63}(?:\.[A-Za-z0-9-]{1,63}){1,8}/[A-
 _AT = r"(?<![A-Za-z0-9])@(?![\s\u200b])"
 _MENTION = re.compile(f"({_URL})|{_AT}")
 _LIVE = rf"{_AT}|&(?:#0*64|#[xX]0*40|commat);|<(?!https?://)(?=[A-Za-z/!?])|!(?=\[)"
+# A gap also mends what standard Markdown misreads: an index, a comparison, and bold beside CJK punctuation.
+_STOPS = "[、。「」『』【】《》（）！，：；？]"
+_LIVE += rf"|{literals.INDEX}|(?<![^\n])(?=>=)|{_STOPS}(?=\*\*\w)|(?<=\w)\*\*(?={_STOPS})"
 _CODE_SPAN = r"(?<![`\\])(`{1,8})(?!`)[^\n]{1,1000}?(?<!`)\2(?!`)"
 _LIVE_ANYWHERE = re.compile(_LIVE)
 _LIVE_IN_PROSE = re.compile(f"({_CODE_SPAN}|{_URL})|{_LIVE}")

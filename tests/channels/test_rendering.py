@@ -2,6 +2,7 @@
 
 import html
 import re
+from functools import partial
 
 import pytest
 from chat_support import channel_of
@@ -85,7 +86,7 @@ def test_markdown_becomes_the_platforms_markup(markdown, slack, telegram):
     assert (markup.slack_mrkdwn(markdown), markup.telegram_html(markdown)) == (slack, telegram)
 
 
-names = st.sampled_from(["a", "b2", "_old", "__init__", ".config", "x_y", "v1.2", "end_"])
+names = st.sampled_from(["a", "b2", "_old", "__init__", ".config", "x_y", "v1.2", "end_", "用户", "_旧"])
 steps = st.lists(names, min_size=1, max_size=3)
 operands = st.sampled_from(["2", "10", "x", "(a+b)"])
 terms = st.one_of(
@@ -95,7 +96,19 @@ terms = st.one_of(
     ),
     st.builds(str.join, st.sampled_from(["*", " * ", "/", "^"]), st.lists(operands, min_size=2, max_size=4)),
     st.sampled_from(
-        ["2**10", "x**2", "*.py", "src/**/*.js", "__main__", "\\d+\\.\\d+", "价格*数量*折扣", "周五休息。"]
+        [
+            "calls[0](x)",
+            "/* a */",
+            "D:\\My Files (x86)\\_a",
+            "2**10",
+            "x**2",
+            "*.py",
+            "src/**/*.js",
+            "__main__",
+            "\\d+\\.\\d+",
+            "价格*数量*折扣",
+            "周五休息。",
+        ]
     ),
 )
 code = st.text("ab*_~\\&<>[]#", min_size=1, max_size=6)
@@ -120,7 +133,9 @@ def shown_by_telegram(markup):
     return html.unescape(re.sub("<[^>]*>", "", markup))
 
 
-def shown_as_markdown(markdown):
+def shown_as_markdown(markdown, is_discord=False):
+    # Discord takes only an address for a link's target.
+    markdown = re.sub(r"(?<=calls\[0\])(?=\()", markup.GAP, markdown) if is_discord else markdown
     linked = re.sub(r"https?://\S+", r"<\g<0>>", markdown)  # as both platforms do, before any emphasis
     return shown_by_telegram(MarkdownIt().renderInline(linked))
 
@@ -128,7 +143,16 @@ def shown_as_markdown(markdown):
 @pytest.mark.parametrize(
     ("render", "shown"),
     list(
-        zip(RENDERERS, [shown_by_slack, shown_by_telegram, shown_as_markdown, shown_as_markdown], strict=True)
+        zip(
+            RENDERERS,
+            [
+                shown_by_slack,
+                shown_by_telegram,
+                partial(shown_as_markdown, is_discord=True),
+                shown_as_markdown,
+            ],
+            strict=True,
+        )
     ),
 )
 @given(st.lists(phrases, min_size=1, max_size=5))
@@ -143,6 +167,16 @@ def test_paths_are_sent_as_they_are_and_bold_needs_no_spaces():
     assert markup.slack_mrkdwn(text) == markup.telegram_html(text) == text
     assert markup.telegram_html("**提醒：**周五休息。") == "<b>提醒：</b>周五休息。"
     assert markup.slack_mrkdwn("**提醒：**周五休息。") == "*提醒：*\u200b周五休息。"
+
+
+def test_standard_markdown_shows_cjk_bold_and_a_comparison():
+    shown = (
+        MarkdownIt()
+        .render(markup.inert_markdown("**提醒：**周五是**「假日」**吗\n>= 5"))
+        .replace(markup.GAP, "")
+    )
+    assert shown == "<p><strong>提醒：</strong>周五是<strong>「假日」</strong>吗\n&gt;= 5</p>\n"
+    assert markup.slack_mrkdwn("x\n>= 5") == markup.telegram_html("x\n>= 5") == "x\n&gt;= 5"
 
 
 def test_discord_gets_a_table_as_code():
