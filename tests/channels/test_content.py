@@ -135,9 +135,11 @@ def test_a_rich_message_is_flattened_and_its_mention_counts(fake, start):
 
 
 @on("telegram")
-def test_a_reply_to_a_file_brings_the_file(fake, start):
+@pytest.mark.parametrize("is_the_bots", [False, True])
+def test_a_reply_to_a_file_brings_the_file(fake, start, is_the_bots):
     bot = start(fake, "ok")
     earlier = json.loads(fake.message("", mention=False, files=NOTES[:1]).body)["message"]
+    earlier["from"] |= {"id": fake.bot, "is_bot": True} if is_the_bots else {}
     fake.say("/ask what is in this?", mention=False, fields={"reply_to_message": earlier})
     assert "about a" in seen(bot) and "a.txt is from the earlier message" in seen(bot)
 

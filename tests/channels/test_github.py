@@ -34,6 +34,8 @@ def test_the_signature_is_githubs_published_example(github, start):
         ("@bonnie-bots why?", None),
         ("@bonnie-bot/team why?", None),
         ("me@bonnie-bot why?", None),
+        ("The log:\n```\n@bonnie-bot why?\n```", None),
+        ("```\nlog\n```\n@bonnie-bot why?", "re: ```\nlog\n```\nwhy?"),
     ],
 )
 def test_a_mention_is_a_whole_word(github, start, text, reply):
@@ -77,6 +79,19 @@ def test_a_review_thread_is_answered_at_its_root(github, start):
     bot.settle()
     assert (github.texts(thread), github.texts(pull)) == (["re: why?", "re: and?"], ["re: overall?"])
     assert [run.kind for run in bot.runs] == ["review_thread", "pull_request"]
+
+
+@pytest.mark.parametrize("place", ["issues/7", "pulls/7", "pulls/7/reviews"])
+def test_a_first_mention_brings_the_threads_earlier_comments(github, start, place):
+    bot = start(github)
+    github.say("Another thread.", to=f"{github.repo}/pulls/7/reviews", mention=False)
+    target = github.say(
+        "It leaks.\nOften.", to=f"{github.repo}/{place}", mention=False, by=github.users[1]
+    ).target
+    github.say("fix this", to=target)
+    bot.settle()
+    earlier = f"oldest first:\ngithub:{github.users[1]}: It leaks. Often."
+    assert any(text.endswith(earlier) for text in bot.heard) and bot.heard[-1] == "fix this"
 
 
 def test_patches_are_context_within_the_budget(github, start):

@@ -9,6 +9,7 @@ from fnmatch import fnmatch
 from typing import NamedTuple
 from urllib.parse import quote
 
+from bonnie.platforms import history
 from bonnie.platforms.base import Part, Platform
 from bonnie.platforms.errors import PlatformError, Refused
 from bonnie.platforms.github.app import App, GitHubApi, Installation
@@ -158,9 +159,26 @@ class GitHubPlatform(Platform):
         if "comment" in reference:
             with suppress(PlatformError):
                 self._react(target, installation_id, reference["comment"])
-        if target.split("/")[2] != "pulls":
-            return Fetched()
-        return Fetched(context=[self._changes(self._client(target, installation_id), stop)])
+        client, context = self._client(target, installation_id), []
+        if "before" in reference:
+            context.append(self._history(client, _Place.of(target), reference["before"], stop))
+        if target.split("/")[2] == "pulls":
+            context.append(self._changes(client, stop))
+        return Fetched(context=list(filter(None, context)))
+
+    def _history(self, client: GitHubApi, place: _Place, before: int, stop: Stop) -> str:
+        lines = []
+        try:
+            for comment in map(Payload, client.pages(f"/repos/{{repo}}/{place.kind}/{{number}}/comments")):
+                stop.check()
+                # A pull request's review comments come in one list, for all of its threads.
+                root = comment["in_reply_to_id"].id or comment["id"].id
+                if comment["id"].number < before and place.root in ("", root):
+                    text = re.sub(r"<!-- bonnie:[\w-]+ -->", "", comment["body"].text)
+                    lines.append(history.line(f"github:{comment['user']['login'].id}", text))
+        except PlatformError as error:
+            return history.context(lines, error)
+        return history.context(lines, None)
 
     def _changes(self, client: GitHubApi, stop: Stop) -> str:
         lines, room = ["The pull request's changed files:"], self.max_patch_bytes

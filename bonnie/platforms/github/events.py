@@ -45,8 +45,13 @@ def comment(event: Payload, bot_name: str) -> Heard:
         heard = replace(heard, target=target, kind="review_thread", context=[*heard.context, code])
     mention = rf"(?<![\w@/-])@{re.escape(bot_name)}(?:\[bot\])?(?![\w-]|/\w)[:,]? ?"
     lines = said["body"].text.replace("\r\n", "\n").split("\n")
-    # A mention in a quote is someone else's.
-    cleaned = [line if is_quoted(line) else re.sub(mention, "", line, flags=re.IGNORECASE) for line in lines]
+    # A mention in a quote is someone else's, and so is one in a pasted log or in code.
+    cleaned, is_code = [], False
+    for each in lines:
+        is_code ^= bool(re.match(r" {0,3}(`{3,}[^`]*$|~~~)", each))
+        is_own = not (is_code or is_quoted(each))
+        cleaned.append(re.sub(mention, "", each, flags=re.IGNORECASE) if is_own else each)
+    has_earlier = bool(said["in_reply_to_id"]) or not is_review
     return replace(
         heard,
         id=f"{'review' if is_review else 'issue'}-comment:{number}" if number else "",
@@ -56,5 +61,6 @@ def comment(event: Payload, bot_name: str) -> Heard:
         order=[said["created_at"].time, number] if said["created_at"].time else (),
         order_is_time=True,
         fetch=heard.fetch | {"target": heard.target, "comment": number},
+        first_fetch=drop_empty(before=has_earlier and number),
         receipt={"comment": number},
     )

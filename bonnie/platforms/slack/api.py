@@ -18,7 +18,7 @@ from urllib.parse import urlsplit
 from slack_sdk import WebClient
 from slack_sdk.errors import SlackApiError
 
-from bonnie.platforms import markup, web
+from bonnie.platforms import history, markup, web
 from bonnie.platforms.base import Part, Platform
 from bonnie.platforms.downloads import Downloads
 from bonnie.platforms.errors import CannotTell, PlatformError, Refused, TryLater
@@ -42,7 +42,6 @@ SCOPES = (
     "reactions:write",
 )
 POST_EVENT = "bonnie_post"  # the metadata by which a post is found again
-HISTORY_MESSAGES, HISTORY_CHARACTERS = 50, 16_000
 PAGES = 10
 TIMED_OUT_SECONDS = 30  # for Slack to finish a call that Bonnie has given up on
 CLOCK_SKEW = 300  # more than this and no signature would be accepted
@@ -263,17 +262,12 @@ class SlackPlatform(Platform):
                 stop.check()
                 if message["ts"].seconds < float(before):
                     who = f"slack:{message['user'].id}" if not message["bot_id"] else "a bot"
-                    text = " ".join(slack_content.text_of(message, message["text"].text).split())[:4000]
+                    text = slack_content.text_of(message, message["text"].text)
                     files = [f"(a file, not fetched: {f['name']})" for f in slack_content.files_of(message)]
-                    lines.append(" ".join(filter(None, [f"{who}:", text, *files[:10]])))
+                    lines.append(history.line(who, text, *files[:10]))
         except PlatformError as error:
-            if not lines:
-                return f"The earlier messages of this thread could not be fetched: {error}"
-        kept = lines[1:][1 - HISTORY_MESSAGES :]
-        while sum(map(len, lines[:1] + kept)) > HISTORY_CHARACTERS:
-            del kept[0]
-        gap = [f"({len(lines) - 1 - len(kept)} messages are left out)"] * (len(kept) < len(lines) - 1)
-        return "\n".join(["Earlier messages in this thread, oldest first:", *lines[:1], *gap, *kept])
+            return history.context(lines, error)
+        return history.context(lines, None)
 
     def messages(self, channel: str, thread: str, **filters: str) -> Iterator[Payload]:
         name, cursor = "conversations.replies" if thread else "conversations.history", ""

@@ -63,8 +63,9 @@ def message(update: Payload, bot: Bot) -> Heard | Ignored:
         earlier["from"]["id"].id == bot.id or bot.is_named(earlier["from"]["username"].text)
     )
     # A reply to a message in another chat comes without its text, but for the piece that was quoted.
-    replied = telegram_content.read(Payload() if is_reply else earlier or said["external_reply"])
-    quoted = (said["quote"]["text"].text or replied.text)[:4096]
+    replied = telegram_content.read(earlier or said["external_reply"])
+    # The model knows what it wrote, but has never seen a file that a tool attached.
+    quoted = (said["quote"]["text"].text or ("" if is_reply else replied.text))[:4096]
     context = [f"This replies to an earlier message, which reads: {quoted}"] if quoted else []
     context += [f"{file['name']} is from the earlier message that this replies to." for file in replied.files]
     return Heard(
