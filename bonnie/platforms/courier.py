@@ -8,7 +8,7 @@ from dataclasses import replace
 from bonnie.platforms import base, uploads, wording
 from bonnie.platforms.base import Button, Part, Platform
 from bonnie.platforms.errors import CannotTell, Moved, Refused, TryLater
-from bonnie.platforms.previews import Preview, Previews
+from bonnie.platforms.previews import Preview
 from bonnie.platforms.splitting import split
 from bonnie.redaction import scrub
 from bonnie.store.outbox import Post
@@ -76,8 +76,8 @@ def deliver(
             return _show_verdict(asked, part, platform, is_open=post.kind == "vote")
         if (post.question or {}).get("verdict") == "answered":
             return {}
-    if preview and platform.previews and not preview.is_ended:
-        receipt = _end_preview(post, preview, part, platform.previews)
+    if preview and not preview.is_ended:
+        receipt = _end_preview(post, preview, part, platform)
         if receipt is not None:
             return receipt
     try:
@@ -104,12 +104,14 @@ def _send_once(post: Post, part: Part, platform: Platform) -> Json:
     return platform.send(part) or {}
 
 
-def _end_preview(post: Post, preview: Preview, part: Part, previews: Previews) -> Json | None:
+def _end_preview(post: Post, preview: Preview, part: Part, platform: Platform) -> Json | None:
     """The part's receipt if the preview became the part, or None if the part is yet to be sent.
 
     A question is always a new message, since answers are ordered against the time of its post. So is a
     reply to a steer, which belongs below the steering message.
     """
+    if (previews := platform.previews) is None:
+        return None
     is_same_place = (preview.destination, list(preview.answering)) == (post.destination, list(post.answering))
     if post.kind == "reply" and part.is_first and preview.receipt and preview.is_reliable and is_same_place:
         try:
@@ -121,12 +123,18 @@ def _end_preview(post: Post, preview: Preview, part: Part, previews: Previews) -
         except TryLater as error:
             if post.attempts < EDIT_TRIES and error.seconds <= EDIT_WAIT_SECONDS:
                 raise TryLater(str(error), seconds=error.seconds) from None  # an edit is safe to repeat
-    with suppress(TryLater):  # the post does not wait: the previewer tries again after it
-        with suppress(Refused, Moved):
-            if preview.receipt or not preview.is_reliable:  # or else no message was ever made
-                previews.remove(preview, part)
+    try:
+        was_never_made = preview.receipt is None and preview.is_reliable
+        preview.is_ended = was_never_made or previews.remove(preview, part)
+    except (Refused, Moved):
         preview.is_ended = True
-    return None
+    except TryLater:
+        return None  # the post does not wait: the previewer tries again after it
+    if preview.is_ended or part.file:
+        return None
+    receipt = _send_once(post, part, platform)  # which writes over it
+    preview.is_ended = True
+    return receipt
 
 
 def _buttons(post: Post, platform: Platform) -> list[Button]:

@@ -87,6 +87,9 @@ class Previews:
         """Turn the preview into the reply's first part, and return the receipt. None if it cannot be."""
         raise NotImplementedError
 
-    def remove(self, preview: Preview, part: "Part | None") -> None:
-        """Take it away before `part`, if any, is sent. It may have no receipt, or be gone already."""
+    def remove(self, preview: Preview, part: "Part | None") -> bool:
+        """Take it away before `part`, if any, is sent. It may have no receipt, or be gone already.
+
+        False if it is left for the part to write over.
+        """
         raise NotImplementedError

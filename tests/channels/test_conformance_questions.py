@@ -168,6 +168,16 @@ def test_an_answer_from_outside_the_chat_is_followed_by_a_reply_in_it(fake, star
 
 
 @pytest.mark.any_platform
+def test_the_reply_to_a_message_from_outside_the_chat_is_not_posted(fake, start):
+    bot = start(fake)
+    fake.say("hello")
+    bot.settle()
+    assert bot.agent.attach(bot.runs[0].id).send("aside").response == "re: aside"
+    bot.settle()
+    assert fake.texts() == ["re: hello"]
+
+
+@pytest.mark.any_platform
 def test_an_expired_approval_says_so(fake, start, done):
     start(fake, tools=[refund_tool(done, expires=0.2)])
     fake.say("refund 7")

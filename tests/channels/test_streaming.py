@@ -9,7 +9,7 @@ import pytest
 from chat_support import REPEAT, Bot, channel_of, crashing_bot, fake_of
 from support import until
 
-from bonnie import Approval, Bonnie, Guard, tool
+from bonnie import Approval, Bonnie, Guard, Limits, tool
 from bonnie.errors import ModelUnavailable
 from bonnie.platforms.discord.api import MERGED
 from bonnie.platforms.discord.previews import DiscordPreviews
@@ -276,10 +276,7 @@ def test_a_preview_whose_post_was_dropped_is_removed(chat):
         outbox.drop(tx, post.number)
     chat.fake.recover()
     until(lambda: not chat.bot.read(previews.every))
-    assert chat.fake.texts() in (
-        [],
-        ["Half a"] * (chat.place == "discord"),
-    )  # its deferred reply was kept for the post
+    assert not chat.fake.posts
 
 
 def test_with_a_guard_on_replies_only_the_tools_line_shows(make_chat, slow_tool):
@@ -310,6 +307,32 @@ def test_at_its_real_pace_it_meets_no_rate_limit(make_chat):
     chat.write(END)
     assert len(chat.ending()[0].split()) == written
     assert not chat.fake.throttled and len(chat.fake.calls) <= 10
+
+
+@pytest.mark.parametrize("leader_stops", [False, True])
+def test_the_leader_shows_a_turn_that_another_replica_runs(
+    postgres, make_fake, make_agent, monkeypatch, leader_stops
+):
+    hurry(monkeypatch.setattr)
+    slack, url = make_fake("slack"), postgres.url()
+
+    def replica(model):
+        channels = [channel_of("slack", stream=True, **slack.settings)]
+        return make_agent(model=model, journal=url, channels=channels, limits=Limits(turns=1))
+
+    leader = Chat(slack, "slack", replica(silent := Typist()), silent).bot
+    busy = leader.agent.at("busy")
+    run_id = busy.send("Hold the leader's one thread.", wait=False).id
+    until(lambda: leader.agent._node.is_leader and leader.agent._mount_context.runtime.is_executing(run_id))
+    chat = Chat(slack, "slack", replica(typist := Typist()), typist)
+    chat.begin()
+    busy.cancel()
+    if leader_stops:
+        leader.agent.stop()
+    chat.write(" good")
+    chat.sees("good")
+    chat.write(" answer.", END)
+    assert chat.ending() == ["Half a good answer."]
 
 
 class PausingModel:

@@ -31,7 +31,7 @@ class DiscordPreviews(Previews):
             return None  # sending the part fills the deferred reply
         return self._edit(preview, part)
 
-    def remove(self, preview: Preview, part: Part | None) -> None:
+    def remove(self, preview: Preview, part: Part | None) -> bool:
         if deferred := self._deferred(preview):
             answered = [each["interaction"] for each in part.answering] if part else []
             # An edit that lands late would write over the reply. But after a try, this may be the reply.
@@ -40,11 +40,14 @@ class DiscordPreviews(Previews):
                 self._discord.client.delete(f"{deferred.webhook}/messages/@original")
             elif deferred.id != answered[-1]:
                 self._discord.resolve(deferred, message_of(_part(preview, MERGED)))
-            return
+            else:
+                return False
+            return True
         if preview.receipt is None and time.time() < preview.began_at + NONCE_SECONDS:
             preview.receipt = self._discord.post(_part(preview, PLACEHOLDER))  # its nonce finds the first one
         if preview.receipt and "id" in preview.receipt:
             self._discord.client.delete(f"/channels/{preview.target}/messages/{preview.receipt['id']}")
+        return True
 
     def _deferred(self, preview: Preview) -> Deferred | None:
         """The deferred reply that shows the preview, while it can be written."""

@@ -68,7 +68,7 @@ class SlackPreviews(Previews):
         self._write(preview, part.text, part.id)
         return {"id": _address(preview)["ts"], "channel": _address(preview)["channel"]}
 
-    def remove(self, preview: Preview, part: Part | None) -> None:
+    def remove(self, preview: Preview, part: Part | None) -> bool:
         if preview.receipt is None:
             Part(
                 id=preview.id, destination=preview.destination, text="", unsure_since=preview.began_at
@@ -84,6 +84,7 @@ class SlackPreviews(Previews):
                 if error.cause == "streaming_state_conflict":
                     raise TryLater(str(error)) from None
                 raise
+        return True
 
     def _find(self, preview: Preview) -> Json | None:
         """An open stream has no metadata. It is known by the fact that only its owner can stop it."""

@@ -44,11 +44,12 @@ class TelegramPreviews(Previews):
         self._edit(preview.receipt, part.text)
         return preview.receipt
 
-    def remove(self, preview: Preview, part: Part | None) -> None:
+    def remove(self, preview: Preview, part: Part | None) -> bool:
         if (receipt := preview.receipt) and "draft" not in receipt:
             self._telegram.client.call(
                 "deleteMessage", chat_id=receipt["chat"], message_id=int(receipt["id"])
             )
+        return True
 
     def _edit(self, receipt: Json, text: str) -> None:
         try:
