@@ -6,6 +6,7 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
+import bonnie
 from bonnie import Bonnie, Schedule, ToolContext, ToolError, load_env, tool
 
 FOLDER = Path(__file__).parent / "config" / "agent"
@@ -67,11 +68,21 @@ def list_refunds() -> str:
 load_env()  # so that a BONNIE_MODEL in .env counts below
 load_env(FOLDER)
 
+# Each chat platform whose token is set. Its replies show while they are written.
+channels: list[bonnie.Channel] = []
+if os.environ.get("SLACK_BOT_TOKEN"):
+    channels.append(bonnie.Slack(stream=True))
+if os.environ.get("DISCORD_BOT_TOKEN"):
+    channels.append(bonnie.Discord(stream=True))
+if os.environ.get("TELEGRAM_BOT_TOKEN"):
+    channels.append(bonnie.Telegram(stream=True, polling=not os.environ.get("TELEGRAM_WEBHOOK_SECRET")))
+
 agent = Bonnie(
     name="help-desk",
     folder=FOLDER,
     model=os.environ.get("BONNIE_MODEL") or "demo",
     tools=[look_up_order, refund, list_refunds],
+    channels=channels,
     schedules=[Schedule("digest", "0 9 * * mon-fri", time_zone="UTC", prompt="List the refunds so far.")],
     trigger_authorizer=lambda principal, name: True,  # whoever may call the API may start the digest
     console=True,

@@ -4,6 +4,8 @@ import runpy
 import shutil
 
 import pytest
+from chat_support import fake_of
+from client_support import bonnie
 from support import ROOT, until
 
 from bonnie import ConfigError, ToolContext, ToolError
@@ -58,3 +60,14 @@ def test_a_model_in_dotenv_replaces_the_demo(tmp_path):
     (tmp_path / ".env").write_bytes("BONNIE_MODEL=anthropic/claude-sonnet-5-6\r\n".encode("utf-8-sig"))
     with pytest.raises(ConfigError, match="Set ANTHROPIC_API_KEY"):
         runpy.run_path(str(ROOT / "app.py"))
+
+
+@pytest.mark.parametrize("name", ["slack", "discord", "telegram"])
+@pytest.mark.parametrize("is_new_project", [False, True])
+def test_a_platforms_token_turns_on_its_channel_with_streaming(name, is_new_project, monkeypatch):
+    assert not is_new_project or bonnie("init").exit_code == 0
+    with fake_of(name) as fake:
+        for variable, value in fake.env.items():
+            monkeypatch.setenv(variable, value)
+        [channel] = runpy.run_path("app.py" if is_new_project else str(ROOT / "app.py"))["channels"]
+    assert (channel.name, channel.stream, bool(channel.blueprint)) == (name, True, True)

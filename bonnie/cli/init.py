@@ -19,6 +19,7 @@ import os
 from datetime import datetime
 from pathlib import Path
 
+import bonnie
 from bonnie import Bonnie, load_env, tool
 
 HERE = Path(__file__).parent
@@ -38,10 +39,20 @@ def save_note(text: str) -> str:
     return "Saved in notes.txt."
 
 
+# Each chat platform whose token is set. Its replies show while they are written.
+channels: list[bonnie.Channel] = []
+if os.environ.get("SLACK_BOT_TOKEN"):
+    channels.append(bonnie.Slack(stream=True))
+if os.environ.get("DISCORD_BOT_TOKEN"):
+    channels.append(bonnie.Discord(stream=True))
+if os.environ.get("TELEGRAM_BOT_TOKEN"):
+    channels.append(bonnie.Telegram(stream=True, polling=not os.environ.get("TELEGRAM_WEBHOOK_SECRET")))
+
 agent = Bonnie(
     folder=HERE,  # holds instructions.md
     model=os.environ.get("BONNIE_MODEL") or MODEL_NAME,
     tools=[current_time, save_note],
+    channels=channels,
 )
 app = agent.create_app()
 '''
@@ -80,6 +91,13 @@ ENV_EXAMPLE = """\
 
 # Callers from other machines need this as a bearer token. Make one with: openssl rand -hex 32
 # BONNIE_API_TOKEN=
+
+# A platform's token turns its channel on. `bonnie setup` helps with the rest.
+# SLACK_BOT_TOKEN=
+# SLACK_SIGNING_SECRET=
+# DISCORD_BOT_TOKEN=
+# DISCORD_PUBLIC_KEY=
+# TELEGRAM_BOT_TOKEN=
 
 # A folder, or a postgresql:// URL on a host that wipes its disk.
 # BONNIE_JOURNAL=.bonnie

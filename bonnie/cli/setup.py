@@ -21,7 +21,8 @@ from bonnie.views.chat import Channel
 
 ChannelType = TypeVar("ChannelType", bound=Channel)
 
-DISCORD_PERMISSIONS = 1 << 10 | 1 << 11 | 1 << 38  # view channels, send messages, and send them in threads
+# View channels, send messages, attach files, and send messages in threads.
+DISCORD_PERMISSIONS = 1 << 10 | 1 << 11 | 1 << 15 | 1 << 38
 STAND_IN = "https://your.host"
 
 url_option = click.option("--url", default="", help="The server's public address, with any prefix.")
