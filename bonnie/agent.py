@@ -13,10 +13,10 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from flask import Blueprint, Flask, request
+from flask import Blueprint, Flask
 from flask.blueprints import BlueprintSetupState
 
-from bonnie import gunicorn, logs, settings, telemetry
+from bonnie import gunicorn, logs, settings
 from bonnie.api import RunApi
 from bonnie.auth import Authenticator, Authorize, bearer_token
 from bonnie.errors import ConfigError
@@ -44,6 +44,7 @@ from bonnie.views.api.openapi import openapi_route
 from bonnie.views.api.runs import RunViews
 from bonnie.views.api.schedules import mount_schedules
 from bonnie.views.routing import MountContext, api_blueprint, chat_channel
+from bonnie.views.tracing import continue_traces
 
 if TYPE_CHECKING:
     from bonnie.client import Client
@@ -308,8 +309,7 @@ class Bonnie:
             blueprint.register_blueprint(console_blueprint(mount_context))
             mount_context.has_console = True
         blueprint.register_blueprint(api_blueprint(mount_context))
-        blueprint.before_request(_continue_trace)
-        blueprint.teardown_request(_leave_trace)
+        continue_traces(blueprint)
         blueprint.record(self._on_registered)
         return blueprint
 
@@ -373,15 +373,6 @@ class _Served:
         agent = self._agent
         if agent._mount_context.has_console and agent._app and "bonnie.standalone" in agent._app.extensions:
             log.info("The console is at /bonnie/console/.")
-
-
-def _continue_trace() -> None:
-    """Any input that this request admits is saved with its trace."""
-    telemetry.request_context.set(telemetry.carrier_of(request.headers))
-
-
-def _leave_trace(error: BaseException | None) -> None:
-    telemetry.request_context.set(None)
 
 
 def _as_limits(limits: Any) -> Limits:

@@ -6,7 +6,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from bonnie.journal import Journal
-from bonnie.store import outages, run_subsets, runs, turn_history
+from bonnie.store import abandoned_threads, outages, run_subsets, runs, turn_history
 from bonnie.store.outages import Outage
 from bonnie.store.run_subsets import Subset
 from bonnie.store.turn_history import Sums
@@ -82,6 +82,7 @@ class Overview:
     recent: Figures  # the last ten to fifteen minutes
     runs_now: dict[str, int]  # `waiting`, and by the name of their subset
     outages: Sequence[Outage]
+    abandoned_threads: int
     replicas: dict[str, int]  # the live members, with how many runs each executes
 
 
@@ -105,6 +106,7 @@ def read(journal: Journal, period: Period) -> Overview:
             recent=figures(slot - 2 * turn_history.SLOT_SECONDS, end),
             runs_now=counts | {"waiting": runs.count_by_state(db).get("waiting", 0)},
             outages=outages.current(db),
+            abandoned_threads=abandoned_threads.total(db, members),
             replicas={each: run_subsets.count(db, Subset("executing", member=each)) for each in members},
         )
 

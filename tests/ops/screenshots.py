@@ -15,7 +15,7 @@ from pathlib import Path
 from playwright.sync_api import sync_playwright
 from werkzeug.serving import make_server
 
-from bonnie import Approval, Bonnie, Destination, Schedule, Slack, Usage, bearer_token, tool
+from bonnie import Approval, Bonnie, Destination, Price, Schedule, Slack, Usage, bearer_token, tool
 from bonnie.errors import ModelError
 from bonnie.testing import ScriptedModel, call
 from bonnie.testing.platforms import FakeSlack
@@ -102,7 +102,7 @@ def photograph(console, run_id, folder):
             page.get_by_role("heading", name="Runs").wait_for()
             for name, path in pages.items():
                 page.goto(console + path)
-                page.screenshot(path=folder / f"{name}-{look}.png")
+                page.screenshot(path=folder / f"{name}-{look}.png", animations="disabled")
             page.close()
 
 
@@ -114,6 +114,7 @@ def main(folder):
         agent = Bonnie(
             name="help-desk",
             model=Unhurried(lambda prompt: script.pop(0)),
+            prices={"scripted": Price(input=3, output=15)},
             journal=journal,
             tools=[look_up_order, refund],
             channels=[Slack(**slack.settings, allow=slack.users[::2])],

@@ -3,7 +3,7 @@
 import math
 import threading
 
-from ops_support import TOKEN, refund_tool
+from ops_support import TOKEN, Console, refund_tool
 from playwright.sync_api import expect
 from support import until
 
@@ -166,6 +166,7 @@ def test_a_timeout_shows_with_its_choices_its_late_result_and_parallel_calls(ser
     expect(page.locator(".question")).to_contain_text("This call timed out after 0.05 seconds.")
     expect(page.locator(".question")).to_contain_text("ends the turn, and undoes nothing")
     expect(page.locator("#transcript")).to_contain_text("Its thread was abandoned")
+    until(lambda: "still hold 1 abandoned thread" in Console(api.url).text("overview"))
     release.set()
     expect(page.locator("#transcript")).to_contain_text("paid 5")
     expect(page.locator("#transcript")).not_to_contain_text("Its thread was abandoned")

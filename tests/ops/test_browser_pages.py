@@ -4,13 +4,13 @@ import math
 import threading
 
 import pytest
-from ops_support import TOKEN, refund_tool
+from ops_support import TOKEN, Console, refund_tool
 from playwright.sync_api import expect
 from schedule_support import Scheduled, run_of
 from support import until
 
 from bonnie import Destination, Schedule, Subagent
-from bonnie.errors import ModelUnavailable
+from bonnie.errors import ModelError, ModelUnavailable
 from bonnie.testing import ScriptedModel, call, last_said
 from bonnie.views.console import pages
 
@@ -132,6 +132,17 @@ def test_a_long_reply_is_whole_after_a_reload_and_stays_after_a_cancel(serve, vi
     assert api.history(run_id)[-1] == ("user", "Go on")
 
 
+def test_a_reply_that_fails_half_way_stays_too(serve):
+    class Breaking(ScriptedModel):
+        def complete(self, prompt, progress, stop):
+            progress("text", "Half a")
+            raise ModelError("The stream broke.")
+
+    api = serve(model=Breaking(), console=True)
+    run_id = api.post("/runs", {"text": "Hi"}).json()["run_id"]
+    assert "cut off Half a The turn failed. The stream broke." in Console(api.url).text(f"runs/{run_id}")
+
+
 def test_a_turn_that_waits_for_its_provider_says_why_on_every_page(serve, visit, clock):
     replies = [ModelUnavailable("The provider answered 503.")]
     api = serve(lambda prompt: replies[-1], console=True)
@@ -203,6 +214,9 @@ def test_earlier_messages_keep_the_readers_place(serve, visit, monkeypatch):
         run_id = api.say(f"Message {number}", address="one")["run_id"]
     page = visit(api.url, f"runs/{run_id}", **PHONE)
     page.locator("#earlier").scroll_into_view_if_needed()
+    box = page.locator("#composer").bounding_box()
+    below_the_box = [box["x"] + 50, box["y"] + box["height"] + 8]
+    assert page.evaluate("([x, y]) => document.elementFromPoint(x, y).className", below_the_box) == "dock"
     first = page.locator("#" + page.locator("#transcript article").first.get_attribute("id"))
     place, count = first.bounding_box()["y"], page.locator(".bubble").count()
     page.locator("#earlier").dispatch_event("click")

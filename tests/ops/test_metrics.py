@@ -8,6 +8,7 @@ from support import ROOT, until
 
 from bonnie import Bonnie, Subagent, ToolError, tool
 from bonnie.errors import ModelError
+from bonnie.store import turn_history
 from bonnie.testing import ScriptedModel, call, sweep
 
 
@@ -120,6 +121,7 @@ def test_a_turn_counts_once_wherever_a_kill_falls():
         assert 'bonnie_turn_seconds_count{channel="http"} 1.0' in lines
         assert 'bonnie_tokens_total{channel="http",direction="input"} 20.0' in lines
         assert 'bonnie_tool_calls_total{channel="http",outcome="ok"} 1.0' in lines
+        assert [row.turns for row in server.read(lambda db: turn_history.between(db, 0, 2**33))] == [1]
 
     sweep(counted_agent, scenario)
 

@@ -6,25 +6,31 @@ import signal
 import subprocess
 import sys
 import textwrap
-from contextlib import suppress
+from contextlib import closing, suppress
 from types import SimpleNamespace
 
 import pytest
+import requests
 from broker_support import Plain, nats_server
+from opentelemetry import trace
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.sdk.trace import TracerProvider
 from support import BIN, until
 from werkzeug.wrappers import Request, Response
 
+from bonnie import Bonnie, NatsTransport
+from bonnie.testing import ScriptedModel, call, sweep
 from bonnie.testing.platforms import FakeSlack
 
 TRACE, CALLER = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
 FROM_CALLER = {"traceparent": f"00-{TRACE}-{CALLER}-01"}
+FROM_APPROVER = {"traceparent": f"00-{'1' * 32}-{'2' * 16}-01"}
 SECRET = "sk-a-secret-of-the-shop"
 
 APP = """
 import os, pathlib, threading
 from opentelemetry import trace
-from bonnie import Bonnie, NatsTasks, Price, Slack, Subagent, ToolContext, tool
+from bonnie import Bonnie, NatsApi, NatsTasks, Price, Slack, Subagent, ToolContext, bearer_token, tool
 from bonnie.errors import ModelError, ModelUnavailable
 from bonnie.testing import ScriptedModel, call, last_said
 
@@ -75,6 +81,7 @@ model = ScriptedModel(script)
 model.name = "bedrock/small"
 app = Bonnie(
     name="shop",
+    console=True,
     model=model,
     prices={"bedrock/small": Price(input=1000, output=2000)},
     tools=[refund, look, hang, crash, later, Subagent("helper", description="Helps.", instructions="Help.")],
@@ -149,8 +156,9 @@ def test_one_trace_follows_a_refund_through_an_approval_and_a_restart(gunicorn, 
     run_id = server.start(SECRET).ok("/runs", {"text": "refund"}, headers=FROM_CALLER)["run_id"]
     (asking,) = receiver.named("invoke_agent shop")  # so it is not open while the run waits
     server.kill()
-    approval = {"traceparent": f"00-{'1' * 32}-{'2' * 16}-01"}
-    server.start(SECRET).ok(f"/runs/{run_id}/respond", {"responses": [{"approved": True}]}, headers=approval)
+    server.start(SECRET).ok(
+        f"/runs/{run_id}/respond", {"responses": [{"approved": True}]}, headers=FROM_APPROVER
+    )
 
     _, refunding = receiver.named("invoke_agent shop", 2)
     first, second = receiver.named("chat small", 2)
@@ -176,6 +184,7 @@ def test_one_trace_follows_a_refund_through_an_approval_and_a_restart(gunicorn, 
                 "gen_ai.usage.cost": 0.02,
             }.items()
         )
+    assert "The console is at /bonnie/console/" in server.log
     assert b"private" not in receiver.raw and SECRET.encode() not in receiver.raw
 
 
@@ -239,16 +248,50 @@ def test_each_attempt_at_delivery_is_a_span_below_its_turn(gunicorn, receiver):
     assert [(each.parent, each.has_failed) for each in (failed, sent)] == [(turn.id, True), (turn.id, False)]
 
 
-def test_a_nats_task_continues_its_trace(gunicorn, receiver, tmp_path):
-    tasks = "NatsTasks(subject='tasks', answer_subject='answers', result_subject='results')"
-    with nats_server(tmp_path, "", None) as broker:
-        gunicorn(app(tasks), "--threads", "4", env={"NATS_URL": broker.url}).start()
-        broker.wait_for("tasks")
-        plain = Plain(broker.url)
-        plain.publish("tasks", {"task_id": "t", "text": "Hi"}, headers=FROM_CALLER)
-        (turn,) = receiver.named("invoke_agent shop")
-        plain.close()
-    assert (turn.trace, turn.parent) == (TRACE, CALLER)
+def test_nats_tasks_answers_and_api_calls_continue_their_traces(gunicorn, receiver, tmp_path):
+    channels = (
+        "NatsTasks(subject='tasks', answer_subject='answers', result_subject='results'),"
+        " NatsApi(subject='api', authenticator=bearer_token(os.environ['BONNIE_API_TOKEN']))"
+    )
+    with nats_server(tmp_path, "", None) as broker, closing(Plain(broker.url)) as plain:
+        api = gunicorn(app(channels), "--threads", "4", env={"NATS_URL": broker.url}).start(SECRET)
+        broker.wait_for("answers")
+        broker.wait_for("api")
+        plain.publish("tasks", {"task_id": "t", "text": "refund"}, headers=FROM_CALLER)
+        (asking,) = receiver.named("invoke_agent shop")
+        question = api.run(asking.of["gen_ai.conversation.id"])["suspend"]["tool_call_id"]
+        answer = {"task_id": "t", "tool_call_id": question, "responses": [{"approved": True}]}
+        plain.publish("answers", answer, headers=FROM_APPROVER)
+        assert receiver.named("invoke_agent shop", 2)[1].links == [asking.id, "2" * 16]
+        with requests.Session() as session:
+            session.mount("http://", NatsTransport(subject="api", url=broker.url))
+            sent = session.post(
+                "http://agent/bonnie/v1/runs", json={"text": "Hi"}, headers=api.headers | FROM_CALLER
+            )
+            assert sent.ok
+        assert {(each.trace, each.parent) for each in receiver.named("invoke_agent shop", 3)} == {
+            (TRACE, CALLER)
+        }
+
+
+def traced_agent(journal):
+    def script(prompt):
+        seen = f"{trace.get_current_span().get_span_context().trace_id:032x}"
+        if prompt.messages[-1].role == "user":
+            return call("ask_human", question=seen)
+        return seen
+
+    trace.set_tracer_provider(TracerProvider())
+    return Bonnie(journal=journal, model=ScriptedModel(script))
+
+
+def test_a_run_keeps_its_trace_wherever_a_kill_falls():
+    def scenario(server):
+        asked_in = server.wait(run_id := server.send("Go")).suspend.prompt
+        server.answer(run_id, "Yes")
+        assert server.wait(run_id).response == asked_in != "0" * 32
+
+    sweep(traced_agent, scenario)
 
 
 def run_script(source, **env):

@@ -11,6 +11,7 @@ from bonnie.nats.api.frames import Request
 from bonnie.values import Principal
 from bonnie.views.access import Bridge
 from bonnie.views.routing import MountContext, api_blueprint
+from bonnie.views.tracing import continue_traces
 
 
 class Views:
@@ -22,6 +23,7 @@ class Views:
         self._setup = mount_context.runtime.config
         self._channel, self._authenticator, self._turn_policy = channel, authenticator, turn_policy
         self._app = Flask("bonnie.nats", static_folder=None)
+        continue_traces(self._app)
         self._app.register_blueprint(api_blueprint(mount_context))
 
     def open(self, request: Request, abandoned: threading.Event) -> TestResponse:

@@ -13,7 +13,7 @@ from bonnie.nats.connection import Connection
 from bonnie.nats.loop import shared
 from bonnie.nats.tasks import late_results, messages
 from bonnie.nats.tasks.intake import admit_answer, as_refusal, has_ended, vetted_edit
-from bonnie.nats.tasks.messages import Incoming, Task, TaskAnswer, TaskRejected
+from bonnie.nats.tasks.messages import Incoming, Task, TaskAnswer, TaskRejected, trace_of
 from bonnie.nats.tasks.subjects import TaskRoutes
 from bonnie.runner.runtime import Runtime
 from bonnie.runner.state.admission import Admitted, admit
@@ -137,7 +137,7 @@ class CoreTasks:
             with self._runtime.journal.read() as db:
                 asking = runs.at(db, address)
             edit = vetted_edit(self._runtime, incoming, asking.id) if asking else None
-            given = incoming.as_input(address=address, edit=edit)
+            given = incoming.as_input(address=address, edit=edit, trace=trace_of(message))
         else:
             assert isinstance(incoming, Task)
             given = incoming.as_input(message, address=address)

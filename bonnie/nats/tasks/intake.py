@@ -10,7 +10,7 @@ from nats.aio.msg import Msg
 
 from bonnie.errors import BonnieError, Declined, InvalidRunId, NotFound, RunNotWaiting, Unavailable
 from bonnie.nats.tasks import messages
-from bonnie.nats.tasks.messages import Incoming, Task, TaskAnswer, TaskRejected
+from bonnie.nats.tasks.messages import Incoming, Task, TaskAnswer, TaskRejected, trace_of
 from bonnie.nats.tasks.subjects import digest
 from bonnie.redaction import safe_traceback, scrub
 from bonnie.runner import approvers
@@ -110,7 +110,7 @@ class StreamIntake:
             if isinstance(incoming, Task):
                 return self._take_task(incoming, message, delivery)
             assert isinstance(incoming, TaskAnswer)
-            return self._take_answer(incoming)
+            return self._take_answer(incoming, message)
         except Unavailable:
             raise
         except Exception as error:
@@ -141,7 +141,7 @@ class StreamIntake:
                 attempt_id = earlier.attempt_id
         return AcceptedTask(task.task_id, attempt_id, admitted.run_id, admitted.input_id)
 
-    def _take_answer(self, answer: TaskAnswer) -> AcceptedTask:
+    def _take_answer(self, answer: TaskAnswer, message: Msg) -> AcceptedTask:
         runtime = self._runtime
         with runtime.journal.read() as db:
             attempt, run = nats_tasks.find_attempt(db, answer.run_id), runs.find(db, answer.run_id)
@@ -149,7 +149,9 @@ class StreamIntake:
             raise TaskRejected("unknown task attempt")
         key = f"nats-answer:{digest(f'{run.id} {answer.message_id}')}"
         edit = vetted_edit(runtime, answer, run.id)
-        given = answer.as_input(key=key, run_id=run.id, edit=edit, redelivered_by_broker=True)
+        given = answer.as_input(
+            key=key, run_id=run.id, edit=edit, redelivered_by_broker=True, trace=trace_of(message)
+        )
         given = runtime.input_guards.check(given)
         with runtime.journal.transaction() as tx:
             if seen := inbox.seen(tx, key):

@@ -63,6 +63,11 @@ class Incoming(Envelope):
             raise TaskRejected("JetStream requires version 1")
 
 
+def trace_of(message: Msg) -> dict[str, Any]:
+    headers = {name.lower(): value for name, value in (message.headers or {}).items()}
+    return drop_empty(**{name: scrub(headers.get(name, "")) for name in ("traceparent", "tracestate")})
+
+
 class Task(Incoming):
     text: str = ""
     context: list[str] = pydantic.Field(default_factory=list)
@@ -73,16 +78,13 @@ class Task(Incoming):
             raise TaskRejected("text is required")
 
     def as_input(self, message: Msg, **routing: Any) -> Input:
-        headers = {name.lower(): value for name, value in (message.headers or {}).items()}
         return Input(
             channel=CHANNEL,
             conversation_kind="task",
             text=self.text,
             context=self.context,
             task_id=self.task_id,
-            trace=drop_empty(
-                **{name: scrub(headers.get(name, "")) for name in ("traceparent", "tracestate")}
-            ),
+            trace=trace_of(message),
             **routing,
         )
 
