@@ -90,7 +90,7 @@ class Bot:
 
     @property
     def runs(self):
-        return self.read(runs.select, "1 ORDER BY number")
+        return self.read(runs.every)
 
     @property
     def outbox(self):

@@ -9,10 +9,8 @@ from contextlib import suppress
 class Proxy:
     def __init__(self, target_port, round_trip=0.0):
         self.round_trip = round_trip  # in seconds
-        self.lost_replies = 0  # this many commits land, and then their connection breaks
-        self.lost_commits = 0  # this many commits never reach the database
-        self.loses_every = 0  # if set, so does the reply to every commit of this many
-        self.commits = self.requests = self.most_connections = 0
+        self.requests = self.broken_commits = self.most_connections = 0
+        self._commits_to_pass, self._lands = -1, False
         self._target_port = target_port
         self._is_cut = False
         self._passing = threading.Event()
@@ -22,6 +20,11 @@ class Proxy:
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
         threading.Thread(target=self._accept, daemon=True).start()
+
+    def break_commit(self, after, *, lands):
+        """Let `after` commits pass. Then break the next one's connection, once it has landed or before."""
+        with self._lock:
+            self._commits_to_pass, self._lands = after, lands
 
     def cut(self):
         """Break every connection, and each new one, until `mend`."""
@@ -70,13 +73,11 @@ class Proxy:
         with self._lock:
             self.requests += 1
             if request.endswith(b"COMMIT\0"):
-                self.commits += 1
-                if self.lost_commits:
-                    self.lost_commits -= 1
-                    return False
-                if self.lost_replies or (self.loses_every and self.commits % self.loses_every == 0):
-                    self.lost_replies = max(self.lost_replies - 1, 0)
+                self._commits_to_pass -= 1
+                if self._commits_to_pass == -1:
+                    self.broken_commits += 1
                     drops_reply.set()
+                    return self._lands
         return True
 
     def _pump(self, pair, source, sink, passes):
