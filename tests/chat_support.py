@@ -4,6 +4,7 @@ import sys
 from functools import partial
 
 from cryptography.hazmat.primitives import serialization
+from databases import stored_bytes
 from support import ROOT, until
 
 import bonnie
@@ -113,4 +114,4 @@ class Bot:
         until(lambda: self.read(lambda db: not (jobs.ready(db) or jobs.claimed(db) or outbox.next_posts(db))))
 
     def saved_bytes(self):
-        return b"".join(path.read_bytes() for path in self.journal.folder.glob("journal.db*"))
+        return stored_bytes(self.journal.folder)

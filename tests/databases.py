@@ -11,17 +11,25 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from glob import glob
 from pathlib import Path
 from uuid import uuid4
 
 import pytest
 
+from bonnie.journal import Journal
+
 PASSWORD = "pg-s3cret-for-tests"
 REDIRECT = Path(__file__).parent / "redirect"
 # Crashes of Bonnie are tested here, not those of the machine, so the disk is not waited for.
-SETTINGS = {"fsync": "off", "max_connections": 300, "shared_buffers": "32MB", "unix_socket_directories": ""}
+SETTINGS = {
+    "fsync": "off",
+    "max_connections": 300,
+    "max_wal_size": "128MB",
+    "shared_buffers": "32MB",
+    "unix_socket_directories": "",
+}
 
 
 def program(name):
@@ -30,6 +38,26 @@ def program(name):
         [os.environ["PATH"], "/usr/sbin", *sorted(glob("/usr/lib/postgresql/*/bin"))[::-1]]
     )
     return shutil.which(name, path=path) or pytest.skip(f"{name} is missing: see `make system-packages`")
+
+
+def memory_folder():
+    """A schema is a hundred files, which are made much sooner in memory. A container has too little."""
+    return "/dev/shm" if os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free > 2**33 else None
+
+
+def stored_bytes(folder):
+    """All that the journal in a folder has stored, to look for what must not be there."""
+    with closing(Journal(folder, create=False)) as journal:
+        if not journal.is_shared:
+            files = sorted(folder.glob("journal.db*"))
+            assert files, f"there is no journal in {folder}"
+            return b"".join(path.read_bytes() for path in files)
+        with journal.read() as db:
+            tables = db.all("SELECT tablename FROM pg_tables WHERE schemaname = current_schema()")
+            values = [
+                value for (table,) in tables for row in db.all(f"SELECT * FROM {table}") for value in row
+            ]
+    return b" ".join(value if isinstance(value, bytes) else str(value).encode() for value in values)
 
 
 def free_port():
@@ -42,8 +70,8 @@ class Daemon:
 
     stop_signal = signal.SIGTERM
 
-    def __init__(self):
-        self.folder = Path(tempfile.mkdtemp(prefix="bonnie-postgres-"))
+    def __init__(self, parent=None):
+        self.folder = Path(tempfile.mkdtemp(prefix="bonnie-postgres-", dir=parent))
         self.port, self.process = free_port(), None
         self._as_user = {"user": "nobody", "cwd": self.folder} if os.getuid() == 0 else {"cwd": self.folder}
         if os.getuid() == 0:
@@ -95,7 +123,7 @@ class Cluster(Daemon):
 
     def __init__(self, **settings):
         initdb = program("initdb")
-        super().__init__()
+        super().__init__(None if settings.get("fsync") == "on" else memory_folder())
         (self.folder / "password").write_text(PASSWORD)
         (self.folder / "password").chmod(0o644)
         options = ["-U", "bonnie", "--pwfile=password", "-A", "password", "-E", "UTF8", "--no-locale", "-N"]
@@ -143,6 +171,17 @@ def journals_database(request):
     else:
         with redirected(request.getfixturevalue("postgres")):
             yield "postgres"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def drop_used_schemas(request, journals_database):
+    """Or a whole run would leave gigabytes."""
+    cluster = request.getfixturevalue("postgres") if journals_database == "postgres" else None
+    yield
+    for (name,) in (
+        cluster.sql("SELECT nspname FROM pg_namespace WHERE nspname ~ '^folder_'") if cluster else ()
+    ):
+        cluster.sql(f"DROP SCHEMA {name} CASCADE")
 
 
 @contextmanager

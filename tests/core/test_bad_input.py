@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from databases import stored_bytes
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -114,7 +115,7 @@ def test_credentials_reach_no_journal_log_error_or_prompt(serve, monkeypatch, ca
     api = serve(*script, tools=[leak, crash], instructions=f"Key: {secret}").as_user(secret)
     failed = api.post("/runs", {"text": f"private words {secret}", "context": [secret], "title": secret})
     assert failed.json()["error"] == "The agent's code raised RuntimeError: bad key [redacted]"
-    assert secret.encode() not in b"".join(path.read_bytes() for path in tmp_path.glob("journal/journal.db*"))
+    assert secret.encode() not in stored_bytes(tmp_path / "journal")
     assert secret not in caplog.text
     assert "private words" not in caplog.text
 

@@ -4,7 +4,6 @@ import base64
 import enum
 import json
 import socket
-import sqlite3
 import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -15,9 +14,11 @@ from http.client import HTTPResponse
 from typing import Annotated
 
 import pydantic
+from databases import stored_bytes
 from support import until
 
 from bonnie import Approval, Principal, Subagent, tool
+from bonnie.journal import Journal
 from bonnie.redaction import register_secret
 from bonnie.testing import call, last_said
 
@@ -44,7 +45,7 @@ class Line(pydantic.BaseModel, extra="forbid"):
 
 
 def saved(folder, query):
-    with closing(sqlite3.connect(next(folder.rglob("journal.db")))) as db:
+    with closing(Journal(folder / "journal")) as journal, journal.read() as db:
         return db.execute(query).fetchall()
 
 
@@ -186,7 +187,7 @@ def test_credentials_in_odd_places_reach_no_journal_or_prompt(serve, tmp_path):
 
     api = serve(call("settings"), "Done.", tools=[settings], authenticator=authenticate)
     api.say("go", files=[{"filename": f"{token}.txt", "data": base64.b64encode(b"hello").decode()}])
-    journal = b"".join(path.read_bytes() for path in tmp_path.rglob("journal.db*"))
+    journal = stored_bytes(tmp_path / "journal")
     assert b"Done." in journal
     found = [each for each in (b"Bearer tok-0123", b"tok-0123456789.txt", b"MIIabcdef") if each in journal]
     assert found == []

@@ -43,6 +43,7 @@ def is_alive(pid):
 
 
 @pytest.mark.parametrize("arguments", [("-w", "4"), ("-w", "3", "--preload")])
+@pytest.mark.sqlite_only
 def test_any_worker_serves_and_one_executes(gunicorn, arguments):
     server = gunicorn(APP, "--threads", "8", *arguments)
     api = server.start()
@@ -69,6 +70,7 @@ def test_question_survives_a_kill(gunicorn):
 
 
 @pytest.mark.gate
+@pytest.mark.sqlite_only
 def test_another_worker_takes_over_a_killed_owner(gunicorn):
     server = gunicorn(APP, "--threads", "8", "-w", "2")
     api = server.start()
@@ -146,6 +148,7 @@ def test_body_cut_off_is_a_bad_request(gunicorn):
         (("tools=[hold]", "journal='app.py/journal'"), "Set BONNIE_JOURNAL to a writable folder"),
     ],
 )
+@pytest.mark.sqlite_only
 def test_set_up_mistake_stops_start_up_with_one_line(gunicorn, arguments, change, advice):
     server = gunicorn(APP.replace(*change), "--threads", "8", *arguments)
     server.launch()

@@ -11,6 +11,8 @@ from bonnie import ConfigError
 from bonnie.journal import VERSION, Journal
 from bonnie.store.sqlite import MIGRATIONS
 
+pytestmark = pytest.mark.sqlite_only
+
 
 def test_journal_is_private_wal_and_fully_synced(tmp_path):
     (folder := tmp_path / "journal").mkdir(mode=0o755)

@@ -14,6 +14,8 @@ from bonnie.store.records import Question
 from bonnie.store.sqlite import MIGRATIONS
 from bonnie.values import Input, Limits
 
+pytestmark = pytest.mark.sqlite_only
+
 
 def send(tx, text="hello"):
     return admit(tx, Input(channel="http", text=text, address="http/a", policy="queue"), Limits()).run_id

@@ -58,6 +58,7 @@ def test_first_reply_and_a_refund_that_survives_a_kill(tmp_path):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.sqlite_only
 def test_installed_outside_the_checkout(source, tmp_path, gunicorn):
     def uv(*arguments):
         subprocess.run([BIN / "uv", "-q", *arguments], check=True)

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from databases import stored_bytes
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -24,7 +25,7 @@ def test_a_password_in_an_exception_reaches_nobody(serve, tmp_path, caplog):
     api.agent.stop()
     reply = serve("unused", instructions=lambda run, principal: connect()).post("/runs", {"text": "go"})
     assert reply.status_code == 500 and "shop:[redacted]@db" in reply.text
-    saved = b"".join(path.read_bytes() for path in tmp_path.rglob("journal.db*"))
+    saved = stored_bytes(tmp_path / "journal")
     assert b"[redacted]" in saved and b"hunter22" not in saved + caplog.text.encode()
 
 

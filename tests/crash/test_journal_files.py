@@ -18,6 +18,8 @@ from bonnie.errors import JournalUnavailable
 from bonnie.journal import Journal
 from bonnie.store import sqlite_upkeep
 
+pytestmark = pytest.mark.sqlite_only
+
 APP = """
     import os, sys, time
     from pathlib import Path

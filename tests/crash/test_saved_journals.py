@@ -15,6 +15,8 @@ from bonnie.store import inbox, outbox
 from bonnie.store.runs import STATES
 from bonnie.testing import FakeSlack
 
+pytestmark = pytest.mark.sqlite_only
+
 FOLDER = Path(__file__).parent / "journals"
 API = "/bonnie/v1"
 each_journal = pytest.mark.parametrize("name", sorted(path.stem for path in FOLDER.glob("*.json")))

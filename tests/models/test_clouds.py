@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
+from databases import stored_bytes
 from fake_providers import KEY, Say, error
 from pytest_httpserver import HTTPServer
 from werkzeug import Response
@@ -84,9 +85,7 @@ def test_a_key_function_is_asked_for_each_request_and_its_keys_are_not_saved(nam
     api = serve(model=Model(name, base_url=fake.base_url, api_key=iter(keys).__next__))
     assert "HTTP 403: [redacted]" in api.post("/runs", {"text": "Hi"}).json()["error"]
     assert seen == keys
-    assert not any(
-        b"rotating-key" in path.read_bytes() for path in (tmp_path / "journal").glob("journal.db*")
-    )
+    assert b"rotating-key" not in stored_bytes(tmp_path / "journal")
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 import jsonschema
 import pytest
+from databases import stored_bytes
 from fake_providers import KEY, Say, check_schema, error, stream
 from pydantic import BaseModel, Field, TypeAdapter
 from support import sample
@@ -140,7 +141,7 @@ def test_a_wrong_key_is_named_and_never_shown(name, provider, serve, tmp_path):
     api = serve(model=provider(name, api_key="sk-wrong-key-0042").model)
     failed = api.post("/runs", {"text": "Hi"})
     assert "the key was refused. Check " in failed.json()["error"]
-    saved = b"".join(path.read_bytes() for path in (tmp_path / "journal").glob("journal.db*"))
+    saved = stored_bytes(tmp_path / "journal")
     assert b"the key was refused" in saved
     assert b"sk-wrong" not in saved + failed.content
 

@@ -4,6 +4,7 @@ import json
 
 import flask
 import pytest
+from databases import stored_bytes
 from fake_providers import KEY, Say, error
 
 from bonnie import ConfigError, Limits, Model, Principal, Subagent, TurnFailed, tool
@@ -54,7 +55,7 @@ def test_a_key_that_the_server_quotes_reaches_neither_journal_nor_log(
     agent = make_agent(model=tenants.choose)
     agent.at("desk", principal=who).send("Hi", wait=False)
     run_until_idle(agent)
-    saved = b"".join(path.read_bytes() for path in (tmp_path / "journal").glob("journal.db*"))
+    saved = stored_bytes(tmp_path / "journal")
     assert b"Not for [redacted] now" in saved
     assert KEYS[who.id] not in saved.decode(errors="replace") + caplog.text
 

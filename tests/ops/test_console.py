@@ -4,6 +4,7 @@ import threading
 from html.parser import HTMLParser
 
 import pytest
+from databases import stored_bytes
 from flask import Flask
 from flask_wtf import CSRFProtect
 from hypothesis import given
@@ -57,7 +58,7 @@ def test_a_sign_in_holds_in_any_process_until_the_token_changes(guarded, serve, 
     assert signed_in.headers["Location"] == "/bonnie/console/trace?problems=1"
     assert all(each in signed_in.headers["Set-Cookie"] for each in ("HttpOnly", "SameSite=Lax", "/console/"))
     assert TOKEN not in str(signed_in.headers) + console.get().text
-    assert not any(TOKEN.encode() in path.read_bytes() for path in tmp_path.glob("journal/journal.db*"))
+    assert TOKEN.encode() not in stored_bytes(tmp_path / "journal")
     cookies = console.session.cookies.get_dict()
     assert Api(guarded.url).get("/runs", cookies=cookies).status_code == 401
 

@@ -6,6 +6,7 @@ import subprocess
 import threading
 
 import pytest
+from databases import stored_bytes
 from ops_support import TOKEN, Console, bonnie, refund_tool, stages, traced
 from support import BIN, until
 
@@ -45,7 +46,7 @@ def test_a_sender_who_is_not_allowed_is_named_without_their_text(slack_bot, slac
     api = slack_bot(channel={"allow": [slack.users[0]]})
     slack.say("a private remark", by=slack.users[1])
     assert assert_named(api, "refused", "not allowed")["sender"] == f"slack:{slack.users[1]}"
-    assert not any(b"private remark" in path.read_bytes() for path in tmp_path.glob("journal/journal.db*"))
+    assert b"private remark" not in stored_bytes(tmp_path / "journal")
 
 
 def test_a_bot_that_is_not_in_the_channel_is_named(slack_bot, slack):

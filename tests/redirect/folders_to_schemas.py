@@ -19,11 +19,14 @@ def redirect(module, url):
     pick_backend = module.pick_backend
 
     def pick_postgres(place, create):
-        if isinstance(place, Path):
-            if create:
-                place.mkdir(parents=True, exist_ok=True)  # for workspaces
-            place = url.format(schema=f"test_{hashlib.sha256(bytes(place.absolute())).hexdigest()[:24]}")
-        return pick_backend(place, create)
+        if not isinstance(place, Path):
+            return pick_backend(place, create)
+        schema = f"folder_{hashlib.sha256(bytes(place.absolute())).hexdigest()[:24]}"
+        backend = pick_backend(url.format(schema=schema), create)
+        if create:  # workspaces still need the folder
+            open_schema = backend.open
+            backend.open = lambda: (place.mkdir(parents=True, exist_ok=True), open_schema())[1]
+        return backend
 
     module.pick_backend = pick_postgres
 
