@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from bonnie.cli.journals import journal_option
+from bonnie.cli.journals import journal_option, warn_of_unreached_files
 from bonnie.cli.terminal import echo_json, one_line
 from bonnie.journal import Journal
 from bonnie.operations import erasure
@@ -33,4 +33,5 @@ def delete(run_id: str, journal: Journal, yes: bool, vacuum: bool, as_json: bool
         click.echo(
             f"Erased {run_id}" + (f" and {plural(len(erased) - 1, 'child run')}." if erased[1:] else ".")
         )
+    warn_of_unreached_files(journal)
     erasure.purge_deleted_data(journal, vacuum=vacuum)

@@ -20,3 +20,13 @@ journal_option = click.option(
     callback=_named,
     help="The journal's folder, or its PostgreSQL URL.  [default: $BONNIE_JOURNAL, else .bonnie]",
 )
+
+
+def warn_of_unreached_files(journal: Journal) -> None:
+    """A command can reach PostgreSQL from a machine that does not have the sandbox's shared folder."""
+    if (folder := journal.workspace_folder()) and not folder.is_dir():
+        click.echo(
+            f"This machine has no {folder}, so any sandbox files there remain."
+            " Run `bonnie sandbox prune` on one that has it.",
+            err=True,
+        )

@@ -5,7 +5,7 @@ import re
 import click
 
 from bonnie.cli import options
-from bonnie.cli.journals import journal_option
+from bonnie.cli.journals import journal_option, warn_of_unreached_files
 from bonnie.cli.terminal import echo_json
 from bonnie.journal import Journal
 from bonnie.operations import erasure
@@ -54,4 +54,5 @@ def prune(journal: Journal, older_than: float, dry_run: bool, vacuum: bool, as_j
         for obstacle, count in pruned.kept.items():
             click.echo(f"Kept {plural(count, 'old conversation')} with {obstacle}.")
     if not dry_run:
+        warn_of_unreached_files(journal)
         erasure.purge_deleted_data(journal, vacuum=vacuum)

@@ -1,5 +1,6 @@
 """Checks, copies and compacts a SQLite journal's file, also while a server uses it."""
 
+import sqlite3
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -8,6 +9,7 @@ from typing import Any
 
 from sqlite_utils import Database
 
+from bonnie import clock
 from bonnie.errors import Conflict
 from bonnie.store import copying, layout
 from bonnie.store.backend import VERSION
@@ -32,6 +34,21 @@ def _schema_parts(db: Database) -> set[str]:
     return columns | {f"the index {each.name}" for table in db.tables for each in table.indexes}
 
 
+@contextmanager
+def untouched_snapshot(backend: SqliteBackend) -> Iterator[ReadTransaction]:
+    """For the crash harness. It is read-only, so it never repairs or checkpoints on a server's behalf."""
+    address = f"{backend.path.absolute().as_uri()}?mode=ro"
+    with closing(sqlite3.connect(address, 30, isolation_level=None, uri=True)) as connection:
+        connection.execute("BEGIN")
+        yield ReadTransaction(Database(connection, execute_plugins=False), clock.now())
+
+
+def integrity_faults(db: ReadTransaction) -> list[str]:
+    """What SQLite's full check finds. Another database has none to give."""
+    verdicts = db.all("PRAGMA integrity_check") if isinstance(db.connection, Database) else []
+    return [verdict for (verdict,) in verdicts if verdict != "ok"]
+
+
 def backup(backend: SqliteBackend, target: Path) -> None:
     """Write a consistent copy, as one file that can be read on read-only media."""
     with backend.reader() as db, closing_database(target) as copy:
@@ -42,7 +59,7 @@ def backup(backend: SqliteBackend, target: Path) -> None:
 def export(source: ReadTransaction, target: Path) -> None:
     """Write the same kind of file as `backup` does, from a snapshot of a journal on another database."""
     with closing_database(target) as copy:
-        copy.executescript(f"BEGIN; {layout.sqlite_script()}\nPRAGMA user_version = {VERSION}; COMMIT")
+        copy.conn.executescript(f"BEGIN; {layout.sqlite_script()}\nPRAGMA user_version = {VERSION}")
         copying.copy_rows(source, Transaction(copy, source.now))
         copy.conn.commit()
 

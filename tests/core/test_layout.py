@@ -37,6 +37,15 @@ def test_flask_and_asyncio_stay_where_they_belong():
     assert {importer for importer, name in imports() if name[0] == "asyncio"} == {"nats", "tools"}
 
 
+def test_sql_stays_in_the_store():
+    drivers = ("sqlite3", "sqlite_utils", "psycopg", "psycopg_pool")
+    assert {importer for importer, name in imports() if name[0] in drivers} == {"store"}
+    statement = r"\b(SELECT .* FROM|INSERT INTO|UPDATE \w+ SET|DELETE FROM|ORDER BY|PRAGMA|IS (NOT )?NULL)\b"
+    way_in = r"\b(db|tx)\.(execute|all|one)\(|\bruns\.select\("
+    outside = (path for path in PACKAGE.rglob("*.py") if PACKAGE / "store" not in path.parents)
+    assert [path for path in outside if re.search(f"{statement}|{way_in}", path.read_text())] == []
+
+
 def test_the_runners_folders_import_downward():
     depth = {"turn": 1, "events": 2, "state": 3, "config": 4, "guards": 5}
     for path in (PACKAGE / "runner").rglob("*.py"):

@@ -180,7 +180,7 @@ def test_a_backup_taken_in_mid_turn_restores_to_either_database(places, make_age
     assert (taken.run.response, list(taken.messages[0].files)) == ("echo hi", [FILE])
 
 
-def test_prune_and_delete_work_beside_a_server_and_vacuum(postgres, make_agent, clock):
+def test_prune_and_delete_work_beside_a_server_and_vacuum(postgres, make_agent, clock, tmp_path):
     agent = make_agent(script, journal=(url := postgres.url("pruned")), tools=[later])
     agent.start()
     old, reminded = agent.at("old").send("hi"), agent.at("reminded").send("later")
@@ -189,7 +189,8 @@ def test_prune_and_delete_work_beside_a_server_and_vacuum(postgres, make_agent, 
     said = bonnie("prune", "--journal", url, "--vacuum")
     assert "Removed 1 run" in said and "Kept 1 old conversation with a follow-up" in said
     assert old.id not in (left := {run.id for run in agent.client().runs()}) and recent.id in left
-    bonnie("runs", "delete", reminded.id, "--journal", url)
+    agent._journal.note_workspace_folder(tmp_path / "not mounted")
+    assert "sandbox files there remain" in bonnie("runs", "delete", reminded.id, "--journal", url)
     assert agent.signal("parcel") == "kept"
     vacuums = (
         "SELECT vacuum_count FROM pg_stat_user_tables WHERE schemaname = 'pruned' AND relname = 'records'"

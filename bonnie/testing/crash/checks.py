@@ -1,19 +1,15 @@
 """The promises, checked against the journal and against what was seen from outside the server."""
 
-import sqlite3
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager
 from itertools import pairwise
 from pathlib import Path
 
-from sqlite_utils import Database
-
-from bonnie import clock
 from bonnie.errors import ModelError
 from bonnie.journal import Journal
 from bonnie.runner.state.transcript import Transcript, open_calls
-from bonnie.store import inbox, outbox, runs
+from bonnie.store import inbox, outbox, runs, sqlite_upkeep
 from bonnie.store.records import Record, read_records
 from bonnie.store.runs import Job, RunRow
 from bonnie.store.sqlite import SqliteBackend
@@ -25,18 +21,9 @@ from bonnie.values import Principal
 CallId = tuple[str, str]  # with its run's
 
 
-@contextmanager
-def snapshot(place: Path | str) -> Iterator[ReadTransaction]:
-    """Read-only and brief, so that it never repairs or checkpoints a file on a server's behalf."""
-    if not isinstance((journal := _reader(place)).backend, SqliteBackend):
-        with journal.read() as db:
-            yield db
-        return
-    address = f"{journal.backend.path.absolute().as_uri()}?mode=ro"
-    with closing(sqlite3.connect(address, 30, isolation_level=None, uri=True)) as connection:
-        db = ReadTransaction(Database(connection, execute_plugins=False), clock.now())
-        db.execute("BEGIN")
-        yield db
+def snapshot(place: Path | str) -> AbstractContextManager[ReadTransaction]:
+    backend = _reader(place).backend
+    return sqlite_upkeep.untouched_snapshot(backend) if isinstance(backend, SqliteBackend) else backend.read()
 
 
 _readers: dict[Path | str, Journal] = {}
@@ -87,8 +74,7 @@ def failures(db: ReadTransaction) -> list[str]:
 
 def broken(db: ReadTransaction, acknowledged: Counter[str], seen: Observations) -> list[str]:
     """A line for each broken promise, beginning with its kind. Stuck work is for the waiter to find."""
-    verdicts = db.all("PRAGMA integrity_check") if isinstance(db.connection, Database) else []
-    if faults := [verdict for (verdict,) in verdicts if verdict != "ok"]:
+    if faults := sqlite_upkeep.integrity_faults(db):
         return [f"unsound: {fault}" for fault in faults]
     records = {run.id: read_records(db, run.id) for run in runs.every(db)}
     steps = _steps_by_call(records)
