@@ -166,3 +166,23 @@ def test_next_step_for_calls(calls, step):
         checked={str(number): checked for number, (_, checked) in numbered},
     )
     assert described(decide(state)) == step
+
+
+@pytest.mark.parametrize(
+    ("written", "checked", "shown"),
+    [
+        (
+            '{"pin": "1234"}',
+            CheckedCall(None, display_args={"pin": "***"}, refusal="Declined."),
+            {"pin": "***"},
+        ),
+        ('{"cents": 5}', CheckedCall(None, refusal="No such tool."), {"cents": 5}),
+        (" ", CheckedCall(None, refusal="No such tool."), {}),
+    ],
+)
+def test_a_cut_off_call_that_is_now_refused_is_asked_about_with_secrets_masked(written, checked, shown):
+    call = OpenCall(ToolCall("1", "pay", written), started=CallStarted("1"))
+    assert (
+        decide(TurnState(config=CONFIG, open_calls=[call], checked={"1": checked})).question.arguments
+        == shown
+    )

@@ -107,7 +107,7 @@ def _message(tx: Transaction, run: RunRow | None, given: Input, limits: Limits) 
         raise RunActive(f"The run {run.id} is busy, and the policy is reject.")
     if run.state is RunState.WAITING and given.kind == "message" and not given.submission:
         raise RunWaiting(f"The run {run.id} is waiting for an answer. Respond to it, or cancel it.")
-    # A schema is for one reply, and a stopping turn has none: neither can be steered.
+    # A message with an output schema needs a reply of its own, and a cancelled turn would give it none.
     steers = policy == "steer" and run.in_turn and not run.cancelling and given.output_schema is None
     if steers:  # its caller is answered at once
         given = replace(given, caller_waits=False)

@@ -85,7 +85,7 @@ class ChatAdmission:
     def hear(
         self, tx: Transaction, heard: Heard, sender: Principal, arrival: Arrival, wait_for_receipt: bool
     ) -> Admitted:
-        """The outcome is one of `admit`'s, or `refused`. If `patient`, may raise `QuestionInFlight`."""
+        """The outcome is one of `admit`'s, or `refused`. `wait_for_receipt` allows `QuestionInFlight`."""
         given = replace(self.as_input(tx, heard, sender), membership=arrival.membership)
         if seen := inbox.seen(tx, given.key):
             return Admitted("duplicate", *seen)
@@ -140,9 +140,8 @@ class ChatAdmission:
         if seen := inbox.seen(tx, given.key):
             return Admitted("duplicate", *seen)
         inbox.remember(tx, given.key, "", "")
-        if given.reply_to and not heard.is_event:
-            answering = [heard.receipt] if heard.receipt else []
-            outbox.queue(tx, Post(destination=given.reply_to, kind="notice", text=text, answering=answering))
+        if not heard.is_event:
+            _tell(tx, given, heard, text)
         return Admitted("control", notice=text)
 
     def press(self, tx: Transaction, press: Press, sender: Principal, answering: Input | None) -> Admitted:

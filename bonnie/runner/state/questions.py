@@ -78,7 +78,7 @@ def with_rule(question: Question, approval: Approval | None, requesters: Iterabl
         count=rule.get("count", 1),
         editable=[name for name in question.arguments or () if name in editable] or (),
     )
-    # A function's passing fault admits nobody new, and takes no vote away.
+    # If the approvers function raised, keep the votes so far, and accept no new ones.
     return ruled if ruled.rule_failed else with_votes(ruled, question.votes)
 
 

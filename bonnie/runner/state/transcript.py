@@ -4,6 +4,7 @@ import json
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from bonnie.runner.state import questions
 from bonnie.store import attachments
@@ -27,6 +28,11 @@ from bonnie.store.records import (
 )
 from bonnie.store.transaction import ReadTransaction
 from bonnie.values import ANONYMOUS, File, Json, Message, Principal, ToolCall
+
+
+def written_arguments(call: ToolCall) -> Any:
+    """The JSON that the model wrote, before validation. Raises `ValueError` if it is not JSON."""
+    return json.loads(call.arguments.strip() or "{}")
 
 
 @dataclass
@@ -53,7 +59,7 @@ class OpenCall:
     def apply_edit(self, verdict: Verdict) -> None:
         """From here on the call is the approver's. The history keeps the model's, and a note tells it so."""
         if verdict.changes and self.question and not self.question.child:
-            written = json.loads(self.call.arguments.strip() or "{}")
+            written = written_arguments(self.call)
             self.call = replace(self.call, arguments=json.dumps(written | verdict.changes))
             self.question = replace(self.question, arguments=verdict.arguments)
             self.notes += questions.edit_note(verdict)

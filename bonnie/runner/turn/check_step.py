@@ -8,6 +8,7 @@ from bonnie.errors import ToolError
 from bonnie.redaction import describe
 from bonnie.runner.guards import GuardDeclined
 from bonnie.runner.state import questions
+from bonnie.runner.state.transcript import written_arguments
 from bonnie.runner.turn import output
 from bonnie.runner.turn.state import CheckedCall
 from bonnie.runner.turn.steps import SlowStep
@@ -58,7 +59,7 @@ class CheckCall(SlowStep):
         """
         if _is_same(checked.display_args, approved):
             return checked
-        written = json.loads(self.call.arguments.strip() or "{}")
+        written = written_arguments(self.call)
         arguments = _with_approved_values(written, checked.display_args, approved)
         pinned = _check(turn, replace(self.call, arguments=json.dumps(arguments)))
         if not pinned.refusal and _is_same(pinned.display_args, approved):
@@ -76,7 +77,7 @@ def _check(turn: Turn, call: ToolCall) -> CheckedCall:
     if (tool := turn.resolved.tools.get(call.name)) is None:
         return CheckedCall(None, refusal=f"There is no tool named {call.name}.")
     try:
-        written = json.loads(call.arguments.strip() or "{}")
+        written = written_arguments(call)
     except (ValueError, RecursionError) as error:
         return CheckedCall(tool, refusal=f"The arguments for {tool.name} are not valid JSON: {error}")
     if not isinstance(written, dict):

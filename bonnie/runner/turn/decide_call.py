@@ -4,12 +4,11 @@ Approval is enforced here, and so is the rule that a call of unknown effect does
 Like `decide`, it changes nothing.
 """
 
-import json
 from collections.abc import Sequence
 from dataclasses import replace
 
 from bonnie.runner.state import children, questions
-from bonnie.runner.state.transcript import OpenCall
+from bonnie.runner.state.transcript import OpenCall, written_arguments
 from bonnie.runner.turn.check_step import CheckCall
 from bonnie.runner.turn.delegate_step import Delegate
 from bonnie.runner.turn.state import CheckedCall, TurnState
@@ -73,8 +72,8 @@ def _apply_verdict(state: TurnState, call: OpenCall, checked: CheckedCall, verdi
             asked_now = _approval_question(state, call, checked, votes)
             if (asked_now.rule_failed or len(asked_now.votes) < asked_now.count) and not checked.refusal:
                 return (_ask_uncertain if call.started else _ask_approval)(state, call, checked, votes)
-            is_guarded = checked.tool and checked.tool.approval
-            return _start(state, call, checked, approved_by=verdict.principal if is_guarded else None)
+            has_approval = checked.tool and checked.tool.approval
+            return _start(state, call, checked, approved_by=verdict.principal if has_approval else None)
         case "answered" | "approved":
             return SaveResult(call.call.id, ToolOutput(verdict.text))  # what a person wrote is never cut
         case "rejected" | "expired":
@@ -155,7 +154,9 @@ def _ask_approval(state: TurnState, call: OpenCall, checked: CheckedCall, votes:
 def _ask_uncertain(
     state: TurnState, call: OpenCall, checked: CheckedCall, votes: Sequence[Json] = ()
 ) -> Park:
-    arguments = json.loads(call.call.arguments or "{}") if checked.refusal else checked.display_args
+    arguments = checked.display_args
+    if checked.refusal and not arguments:  # a deployment has removed the tool, or changed its parameters
+        arguments = call.approved_args or written_arguments(call.call)
     question = questions.ask_uncertain(call.call.name, questions.as_json(arguments), _interruption(call))
     rule_at_start = call.started.guard if call.started else None
     question = replace(question, **(rule_at_start or {}) | _approver_rule(state, checked))
@@ -174,7 +175,7 @@ def _approver_rule(state: TurnState, checked: CheckedCall) -> Json:
 
 def _approval(checked: CheckedCall) -> Approval | None:
     approval = checked.approval or (checked.tool.approval if checked.tool else None)
-    # A function cannot be asked about arguments that do not fit. Such a call never runs.
+    # A refused call never runs, so its approvers function was not called.
     return None if approval and callable(approval.approvers) and checked.refusal else approval
 
 
