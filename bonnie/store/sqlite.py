@@ -259,7 +259,11 @@ class SqliteBackend:
 
     def _connect(self) -> Database:
         connection = sqlite3.connect(
-            self.path, BUSY_SECONDS, isolation_level=None, check_same_thread=False, cached_statements=256
+            self.path,
+            timeout=BUSY_SECONDS,
+            isolation_level=None,
+            check_same_thread=False,
+            cached_statements=256,
         )
         db = Database(connection, execute_plugins=False)
         db.execute("PRAGMA synchronous = FULL")
@@ -380,7 +384,7 @@ class SqliteBackend:
 
 @contextmanager
 def closing_database(path: Path) -> Iterator[Database]:
-    with closing(sqlite3.connect(path, BUSY_SECONDS)) as connection:
+    with closing(sqlite3.connect(path, timeout=BUSY_SECONDS)) as connection:
         yield Database(connection, recursive_triggers=False, execute_plugins=False)
 
 

@@ -38,7 +38,7 @@ def _schema_parts(db: Database) -> set[str]:
 def untouched_snapshot(backend: SqliteBackend) -> Iterator[ReadTransaction]:
     """For the crash harness. It is read-only, so it never repairs or checkpoints on a server's behalf."""
     address = f"{backend.path.absolute().as_uri()}?mode=ro"
-    with closing(sqlite3.connect(address, 30, isolation_level=None, uri=True)) as connection:
+    with closing(sqlite3.connect(address, timeout=30, isolation_level=None, uri=True)) as connection:
         connection.execute("BEGIN")
         yield ReadTransaction(Database(connection, execute_plugins=False), clock.now())
 

@@ -174,7 +174,7 @@ def test_failing_journal_refuses_holds_work_and_recovers(gunicorn, fault):
 
 @contextmanager
 def foreign_lock():
-    with closing(sqlite3.connect("disk/journal/journal.db", 30, isolation_level=None)) as db:
+    with closing(sqlite3.connect("disk/journal/journal.db", timeout=30, isolation_level=None)) as db:
         db.execute("BEGIN EXCLUSIVE")
         yield
 
