@@ -5,7 +5,7 @@ KILLS ?= 100
 # More workers than two cores, because the tests spend much of their time waiting.
 PYTEST := $(BIN)/pytest -q -n 4 --dist worksteal
 
-.PHONY: run quick test test-all pytest-gate pytest-all lint system-packages crash bench load fuzz llama
+.PHONY: run quick test test-all pytest-gate pytest-all lint system-packages crash bench load replicas fuzz llama
 
 run: .venv/installed
 	$(BIN)/bonnie serve --addr 127.0.0.1:$(PORT)
@@ -18,6 +18,7 @@ test: .venv/installed-dev system-packages
 
 test-all: .venv/installed-dev system-packages
 	@$(MAKE) --no-print-directory -j 2 lint pytest-all
+	$(PYTEST) --journal postgres
 
 pytest-gate pytest-all:
 	$(PYTEST) --tier $(@:pytest-%=%)
@@ -40,6 +41,9 @@ bench: .venv/installed-dev
 
 load: .venv/installed-dev
 	$(BIN)/python benchmarks/load.py
+
+replicas: .venv/installed-dev system-packages
+	$(BIN)/python benchmarks/replicas.py
 
 fuzz: .venv/installed-dev
 	$(BIN)/pytest -q -n 2 -m hypothesis --hypothesis-profile long --timeout 0

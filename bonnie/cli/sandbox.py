@@ -1,10 +1,10 @@
 """`bonnie sandbox prune`: remove the workspaces of finished runs."""
 
 import math
-import time
 
 import click
 
+from bonnie import clock
 from bonnie.cli.journals import journal_option
 from bonnie.cli.prune import age
 from bonnie.journal import Journal
@@ -32,7 +32,7 @@ def prune(journal: Journal, older_than: str | None, dry_run: bool) -> None:
 
     It is safe while the server runs. A run that gets another message starts from context/ again.
     """
-    idle_since = time.time() - age(older_than) if older_than else math.inf
+    idle_since = clock.now() - age(older_than) if older_than else math.inf
     journal.open()
     count, root = 0, journal.workspace_folder()
     for folder in workspace.every_workspace(root) if root else ():

@@ -34,7 +34,7 @@ def require_app_py() -> None:
     callback=lambda ctx, parameter, addr: addr and bind_for(addr),
     help="Where to listen: :PORT, HOST:PORT or unix:PATH.  [default: :$PORT, else :8080]",
 )
-@click.option("--journal", metavar="FOLDER", help="Sets BONNIE_JOURNAL.  [default: .bonnie]")
+@click.option("--journal", metavar="FOLDER|URL", help="Sets BONNIE_JOURNAL.  [default: .bonnie]")
 @click.option("--model", metavar="PROVIDER/NAME", help="Sets BONNIE_MODEL.")
 @options.shutdown_timeout
 @click.option("--schedule-clock/--no-schedule-clock", default=True, help="Fire schedules at their times.")

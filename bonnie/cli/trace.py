@@ -10,6 +10,7 @@ from datetime import datetime
 
 import click
 
+from bonnie import clock
 from bonnie.cli.journals import journal_option
 from bonnie.cli.terminal import echo_json, one_line
 from bonnie.journal import Journal
@@ -86,14 +87,14 @@ def _latest(source: Trace, limit: int, since: float = 0) -> list[Entry]:
 
 def _followed(source: Trace, watched: Trace, limit: int) -> Iterator[Entry]:
     """`watched` also has the messages that are no problem so far, since they may become one."""
-    looked = time.time()
+    looked = clock.now()
     known = {each.key: each for each in _since(watched, looked - COMMIT_SECONDS) + _latest(watched, limit)}
     for entry in _latest(source, limit):
         known[entry.key] = entry
         yield entry
     while True:
         time.sleep(POLL_SECONDS)
-        since, looked = looked - COMMIT_SECONDS, time.time()
+        since, looked = looked - COMMIT_SECONDS, clock.now()
         earlier = [each for each in known.values() if each.time < since and each.is_under_way]
         current = watched.again(earlier) + _since(watched, since)
         yield from (each for each in current if known.get(each.key) != each and source.fits(each))

@@ -1,11 +1,10 @@
 """Tells what became of one message, from the journal alone."""
 
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from bonnie import wire
+from bonnie import clock, wire
 from bonnie.operations.delays import delay_of, when_due
 from bonnie.operations.wording import dollars, duration, excerpt, plural
 from bonnie.store import follow_ups, inbox, outbox
@@ -355,7 +354,7 @@ def _delivery(post: Post, has_leader: bool) -> Step:
         return Step(at, "undelivered", f"{what} failed{tries}: {post.error}", post.number)
     if post.error:
         when = f"at {datetime.fromtimestamp(post.retry_at, UTC):%H:%M:%S} UTC"
-        when = NO_LEADER if not has_leader else f"Next try: {when if post.retry_at > time.time() else 'now'}."
+        when = NO_LEADER if not has_leader else f"Next try: {when if post.retry_at > clock.now() else 'now'}."
         tries = plural(post.attempts, "time")
         return Step(at, "retrying", f"{what} failed {tries}: {post.error.rstrip('.')}. {when}", post.number)
     if not has_leader:

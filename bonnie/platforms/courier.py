@@ -1,10 +1,10 @@
 """Takes one part of a post to its platform, without repeating it where that can be helped."""
 
 import re
-import time
 from contextlib import suppress
 from dataclasses import replace
 
+from bonnie import clock
 from bonnie.platforms import base, uploads, wording
 from bonnie.platforms.base import Button, Part, Platform
 from bonnie.platforms.errors import CannotTell, Moved, Refused, TryLater
@@ -41,7 +41,7 @@ def render(post: Post, platform: Platform, file: File | None = None) -> list[str
 
 def may_still_land(post: Post) -> bool:
     """Whether the platform may still be working on an attempt that a stop or a crash cut off."""
-    return abs(time.time() - post.sending_since) < base.LANDING_SECONDS * base.SLOWEST_LANDING
+    return abs(clock.now() - post.sending_since) < base.LANDING_SECONDS * base.SLOWEST_LANDING
 
 
 def deliver(

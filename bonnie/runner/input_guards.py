@@ -86,7 +86,8 @@ class InputGuards:
 
     def _count(self, meters: Sequence[Meter], entry: str) -> None:
         for meter in (meter for meter in meters if meter.unit == "messages"):
-            with self._journal.transaction(urgent=True) as tx:
+            with self._journal.transaction(urgent=True, concurrent=True) as tx:
+                tx.lock(f"meter {meter.id}")
                 if not quotas.has_entry(tx, meter, entry):
                     require_room(tx, meter)
                     quotas.add(tx, meter, entry, 1)
@@ -94,7 +95,7 @@ class InputGuards:
     def _note(self, declined: GuardDeclined, given: Input, run: Run | None) -> None:
         """For the trace. The guard's own words are left out, since they may quote the message."""
         reason, address = f"The guard {declined.guard} declined it.", run.address if run else given.address
-        with self._journal.transaction(urgent=True) as tx:
+        with self._journal.transaction(urgent=True, concurrent=True) as tx:
             rejections.note(
                 tx, given.channel, "declined", reason, address=address, sender=given.principal.name
             )

@@ -172,7 +172,7 @@ class Previewer:
         to = preview.destination
         if not (tracked := self._track(preview)) or not self._is_due(tracked):
             return False
-        with self._journal.transaction(run_id=preview.run_id) as tx:
+        with self._journal.transaction(as_leader=True, run_id=preview.run_id) as tx:
             # Checked in the commit, so that the turn's post is certain to find this row.
             run = runs.find(tx, preview.run_id)
             if not (run and run.in_turn and run.turn_id == seen.turn_id):
@@ -243,7 +243,7 @@ class Previewer:
                 self._save(preview)
 
     def _save(self, preview: Preview) -> bool:
-        with self._journal.transaction(run_id=preview.run_id, urgent=True) as tx:
+        with self._journal.transaction(as_leader=True, run_id=preview.run_id, urgent=True) as tx:
             return previews.update(tx, preview.to_json())
 
     def _remove(self, tracked: _Tracked) -> None:

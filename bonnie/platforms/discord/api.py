@@ -2,13 +2,13 @@
 
 import hashlib
 import json
-import time
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 from urllib.parse import quote
 
+from bonnie import clock
 from bonnie.journal import Journal
 from bonnie.platforms import markup, web
 from bonnie.platforms.background import BestEffortTasks
@@ -111,7 +111,7 @@ class DiscordPlatform(Platform):
         """The deferred replies to these commands that can still be written."""
         with self.journal.read() as db:
             tokens = [self.tokens.find(db, receipt["interaction"]) for receipt in answering]
-        oldest = time.time() - LIFE_SECONDS
+        oldest = clock.now() - LIFE_SECONDS
         return [token for token in tokens if token and token.webhook and token.created_at > oldest]
 
     def send(self, part: Part) -> Json:
@@ -124,7 +124,7 @@ class DiscordPlatform(Platform):
                 return _receipt(self.resolve(live[-1], message_of(part)), is_deferred=True)
             except Refused as error:
                 is_unknown_yet = error.http_status == 404 and error.cause != "10008"  # and not deleted
-                if is_unknown_yet and time.time() < live[-1].created_at + ACK_SECONDS:
+                if is_unknown_yet and clock.now() < live[-1].created_at + ACK_SECONDS:
                     raise TryLater(str(error), seconds=0.3) from None
         try:
             return self.post(part)
@@ -136,7 +136,7 @@ class DiscordPlatform(Platform):
 
     def post(self, part: Part) -> Json:
         may_have_gone_by_token = part.is_first and bool(part.answering)
-        nonce_protects = not may_have_gone_by_token and part.unsure_since > time.time() - NONCE_SECONDS
+        nonce_protects = not may_have_gone_by_token and part.unsure_since > clock.now() - NONCE_SECONDS
         return self._create(
             f"/channels/{part.target}/messages",
             part,
@@ -186,7 +186,7 @@ class DiscordPlatform(Platform):
     def sweep_tokens(self, stop: Stop) -> None:
         """End the wait of each deferred reply whose token is about to run out."""
         with self.journal.read() as db:
-            expiring = self.tokens.older_than(db, time.time() - LIFE_SECONDS)
+            expiring = self.tokens.older_than(db, clock.now() - LIFE_SECONDS)
         if expiring:
             with self.journal.transaction() as tx:
                 for deferred in expiring:
@@ -196,7 +196,7 @@ class DiscordPlatform(Platform):
 
     def _say_late(self, expiring: Sequence[Deferred]) -> None:
         for deferred in expiring:
-            if deferred.webhook and deferred.created_at > time.time() - LIFE_SECONDS - 60:
+            if deferred.webhook and deferred.created_at > clock.now() - LIFE_SECONDS - 60:
                 with suppress(PlatformError):
                     # Part of a reply may be there already, and must not be written over.
                     if not Payload(self.client.get(f"{deferred.webhook}/messages/@original"))["content"]:

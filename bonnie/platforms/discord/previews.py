@@ -1,7 +1,6 @@
 """Previews on Discord: edits of the deferred reply, or of a message in the channel where there is none."""
 
-import time
-
+from bonnie import clock
 from bonnie.platforms.base import Part
 from bonnie.platforms.discord.api import ACK_SECONDS, MERGED, NONCE_SECONDS, DiscordPlatform, message_of
 from bonnie.platforms.discord.tokens import Deferred
@@ -43,7 +42,7 @@ class DiscordPreviews(Previews):
             else:
                 return False
             return True
-        if preview.receipt is None and time.time() < preview.began_at + NONCE_SECONDS:
+        if preview.receipt is None and clock.now() < preview.began_at + NONCE_SECONDS:
             preview.receipt = self._discord.post(_part(preview, PLACEHOLDER))  # its nonce finds the first one
         if preview.receipt and "id" in preview.receipt:
             self._discord.client.delete(f"/channels/{preview.target}/messages/{preview.receipt['id']}")
@@ -59,7 +58,7 @@ class DiscordPreviews(Previews):
             try:
                 message = self._discord.resolve(deferred, message_of(part))
             except Refused as error:
-                if error.http_status == 404 and time.time() < deferred.created_at + ACK_SECONDS:
+                if error.http_status == 404 and clock.now() < deferred.created_at + ACK_SECONDS:
                     raise TryLater(str(error)) from None
                 raise
         elif preview.receipt and "id" in preview.receipt:

@@ -1,10 +1,10 @@
 """GitHub never retries a webhook, so Bonnie asks again for those that failed."""
 
-import time
 from collections import defaultdict
 from collections.abc import Container
 from contextlib import suppress
 
+from bonnie import clock
 from bonnie.journal import Journal
 from bonnie.platforms.errors import CannotTell, Refused
 from bonnie.platforms.github.app import App
@@ -21,7 +21,7 @@ PAGES = 100
 
 def redeliver(app: App, journal: Journal, events: Container[str], stop: Stop) -> None:
     """One look at GitHub's list, and the wait until the next."""
-    began = time.time()
+    began = clock.now()
     with journal.read() as db:
         since = max(db.get_meta(FACT) or 0, began - KEPT_SECONDS)
     tries: defaultdict[str, list[Payload]] = defaultdict(list)  # newest first

@@ -1,13 +1,13 @@
 """Notifications and live events inside one process. The journal is the truth; these only wake readers."""
 
 import threading
-import time
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import groupby
 from typing import NamedTuple
 
+from bonnie import clock
 from bonnie.threads import Wakeup
 from bonnie.values import Json
 
@@ -105,7 +105,7 @@ class EventBus:
         size = EVENT_BYTES
         for value in data.values():
             size += len(value) if isinstance(value, str) else 0
-        self.publish(LiveEvent(run_id, turn_id, seq, event_type, time.time(), data, size))
+        self.publish(LiveEvent(run_id, turn_id, seq, event_type, clock.now(), data, size))
 
     def publish(self, event: LiveEvent, *, relay: bool = True) -> None:
         if relay and (send := self.relay):

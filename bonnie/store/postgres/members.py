@@ -32,6 +32,7 @@ GRACE = 1 / 4  # after an outage, the others have this long to renew
 ELECTION_SECONDS = 0.5
 REPLY_SECONDS = 5
 RECEIPT_SECONDS = 60  # how long the row that proves a commit is kept
+_FORGET_COMMITS = f"DELETE FROM $schema.commits WHERE time < {NOW} - {RECEIPT_SECONDS}"
 
 
 class LeaseConnection:
@@ -156,15 +157,13 @@ class LeaseMember:
             return bool(rows)
 
     def _remove_expired(self) -> None:
-        self._connection.run(
-            f"DELETE FROM $schema.members WHERE lease_until < {NOW};"
-            f" DELETE FROM $schema.commits WHERE time < {NOW} - {RECEIPT_SECONDS}"
-        )
+        self._connection.run(f"DELETE FROM $schema.members WHERE lease_until < {NOW}; {_FORGET_COMMITS}")
 
     def _delete(self) -> None:
         if not self._is_deleted:
             self._connection.run("DELETE FROM $schema.members WHERE id = ?", (self.id,))
             self._is_deleted = True
+            self._connection.run(_FORGET_COMMITS)  # a script may never stay for a heartbeat
 
 
 def _uptime() -> float:
