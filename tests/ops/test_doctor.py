@@ -40,6 +40,7 @@ def test_a_sound_set_up_passes_and_nothing_is_made_or_posted(slack, tmp_path):
     assert (slack.posts, (tmp_path / ".bonnie").exists()) == ([], False)
 
 
+@pytest.mark.sqlite_only
 def test_each_fault_comes_with_its_remedy_and_no_secret(slack, httpserver, tmp_path):
     refusal = {"error": {"message": f"Incorrect API key provided: {KEY}"}}
     httpserver.expect_request("/v1/chat/completions").respond_with_json(refusal, 401)

@@ -70,6 +70,7 @@ def test_delete_leaves_no_byte_of_a_conversation(slack_bot, slack, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.sqlite_only
 def test_delete_leaves_no_stray_copy_in_pages_that_were_shared(tmp_path):
     """Without the vacuum, a few of these leave a row's copy in the unused part of a page."""
     journal, chance = Journal(tmp_path / "journal"), random.Random(1)
@@ -146,6 +147,7 @@ def test_files_that_an_interrupted_delete_left_go_with_the_next(serve, tmp_path,
     assert not folder.exists()
 
 
+@pytest.mark.sqlite_only
 def test_delete_says_when_a_reader_keeps_the_text_on_disk(serve, tmp_path, monkeypatch):
     monkeypatch.setattr("bonnie.store.sqlite_upkeep.CHECKPOINT_SECONDS", 0)
     run_id = serve(last_said).say("zebra")["run_id"]
@@ -200,6 +202,7 @@ def test_a_backup_taken_under_load_is_whole_and_resumes(serve, tmp_path):
     assert {api.settled(run_id)["response"] for run_id in earlier} == {"Hi"}
 
 
+@pytest.mark.sqlite_only
 def test_a_restore_forgets_what_came_later_and_can_repeat_it(slack_bot, slack, tmp_path):
     refunds = []
     api = slack_bot(call("refund", cents=5), last_said, tools=[refund_tool(refunds)])
