@@ -344,9 +344,12 @@ def _delivery(post: Post, has_leader: bool) -> Step:
     kind = {"failure": "failure notice", "root": "opening post", "settled": "verdict", "edited": "edit"}.get(
         post.kind, post.kind
     )
+    if post.file:
+        kind = f"file {post.file['filename']}"
     what, at = f"The {kind} to {to.channel}/{to.target}", post.ended_at or post.created_at
     if post.state == "sent":
-        return Step(at, "sent", f"{what}.")
+        was_preview = any(receipt.get("was_preview") for receipt in post.receipts)
+        return Step(at, "sent", f"{what}{', in place of its preview' * was_preview}.")
     if post.state == "dropped":
         return Step(at, "dropped", f"{what} was given up. {post.error}".strip())
     if post.state == "failed":

@@ -117,7 +117,7 @@ def _end_preview(post: Post, preview: Preview, part: Part, platform: Platform) -
         try:
             if (receipt := previews.replace(preview, part)) is not None:
                 preview.is_ended = True
-                return receipt
+                return receipt | {"was_preview": True}
         except (Refused, Moved):
             pass
         except TryLater as error:

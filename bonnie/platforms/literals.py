@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from markdown_it.rules_inline import StateInline
 
 CJK = "\u1100-\u11ff\u2e80-\u9fff\uac00-\ud7af\uf900-\ufaff\ufe30-\ufe4f\uff00-\uffef\U00020000-\U0003ffff"
-URL = rf"https?://[^\s<>()\[\]`{CJK}]*[^\s<>()\[\]`{CJK}*~.,:;!?]"
+# CJK prose follows an address with no space, so it counts as part of one only where a name begins.
+URL = rf"https?://(?:[^\s<>()\[\]`{CJK}]|(?<=[/_=#-])(?:(?=\w)[{CJK}])+)+(?<![*~.,:;!?])"
 
 _WORD = re.compile(rf"[^\s`{CJK}]+")
 _PATH_OR_NAME = re.compile(r"[/\\][\w.]|\w/|\w\.\w|(?<!\w)__\w{1,80}__(?!\w)")

@@ -4,8 +4,9 @@ from functools import partial
 
 import pytest
 from chat_support import NAMES, REPEAT, WITH_FILES, channel_of, crashing_bot, fake_of
+from ops_support import traced
 
-from bonnie import Bonnie, File, ToolContext, tool
+from bonnie import Bonnie, Declined, File, Guard, ToolContext, tool
 from bonnie.errors import ModelError
 from bonnie.testing import ScriptedModel, call, sweep
 
@@ -42,7 +43,21 @@ def test_files_follow_the_reply(fake, start):
         assert "`chart.png` (400 bytes) cannot be attached" in chart.text
     fake.say("thanks", to=target)
     bot.settle()
-    assert len(fake.posts) == 4
+    assert len(fake.posts) == 4 and "The file chart.png to" in str(traced("--journal", "journal"))
+
+
+def test_the_files_of_a_declined_reply_are_not_sent(make_fake, start):
+    class Strict(Guard):
+        def on_reply(self, run, principal, text):
+            if text == "Everyone's orders.":
+                raise Declined("I cannot share that.")
+
+    bot = start(
+        slack := make_fake("slack"), call("export"), "Everyone's orders.", tools=[export], guards=[Strict()]
+    )
+    slack.say("export")
+    bot.settle()
+    assert (slack.texts(), bot.runs[0].view().files) == (["I cannot share that."], ())
 
 
 @pytest.mark.parametrize("fake", WITH_FILES, indirect=True)

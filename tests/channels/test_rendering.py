@@ -157,6 +157,7 @@ def shown_as_markdown(markdown, is_discord=False):
 )
 @given(st.lists(phrases, min_size=1, max_size=5))
 @example([(text, text) for text in ("C:\\work\\.config\\_old", "https://git.example/pkg/__init__.py")])
+@example([("https://a.io/用户/_old.py",) * 2])
 def test_rendering_never_changes_what_the_text_says(render, shown, pieces):
     written, said = (" ".join(["See", *each]) for each in zip(*pieces, strict=True))
     assert shown(render(written)).replace(markup.GAP, "") == said

@@ -7,6 +7,7 @@ from functools import partial
 
 import pytest
 from chat_support import REPEAT, Bot, channel_of, crashing_bot, fake_of
+from ops_support import traced
 from support import until
 
 from bonnie import Approval, Bonnie, Guard, Limits, tool
@@ -176,6 +177,17 @@ def test_a_retry_starts_the_preview_afresh(chat):
     assert "Wrong" not in showing(chat.fake)
     chat.write(" answer.", END)
     assert chat.ending() == ["Right answer."]
+
+
+@pytest.mark.parametrize("make_chat", ["slack"], indirect=True)
+def test_a_stream_that_slack_has_closed_goes_on_by_edits(chat):
+    chat.begin()
+    chat.fake.posts[0].is_streaming = False
+    chat.write(" good")
+    chat.sees("Half a good")
+    chat.write(END)
+    assert chat.ending() == ["Half a good"]
+    assert "in place of its preview" in str(traced("--journal", "journal"))
 
 
 def test_the_reply_to_a_steer_is_the_only_one(chat):

@@ -3,7 +3,7 @@
 import pytest
 from broker_support import take
 
-from bonnie import Approval, NatsTasks, tool
+from bonnie import Approval, File, NatsTasks, ToolContext, tool
 from bonnie.testing import call
 
 ROUTES = {
@@ -16,9 +16,11 @@ ROUTES = {
 def ask(request, broker, plain, results, make_agent):
     """`ask(approval)`: a task's run, which waits on the first of two calls, and the task's first result."""
 
-    def start(approval=True):
+    def start(approval=True, receipts=()):
         @tool(approval=approval)
-        def pay() -> str:
+        def pay(ctx: ToolContext) -> str:
+            for receipt in receipts:
+                ctx.attach(receipt)
             return "paid"
 
         channel = NatsTasks(url=broker.url, **ROUTES[request.param])
@@ -43,6 +45,12 @@ def test_each_outcome_of_an_answer_from_outside_is_published_once(ask, results):
     assert take(results) == identity | {"state": "completed", "response": "Done."}
     run.send("A later message is no part of the task")
     assert results.empty()
+
+
+def test_a_result_lists_the_attached_files(ask, results):
+    run, _ = ask(receipts=[File("receipt.txt", "text/plain", b"paid")])
+    [file] = run.approve(run.get().suspend).files
+    assert [(each["filename"], each["url"]) for each in take(results)["files"]] == [("receipt.txt", file.url)]
 
 
 def test_the_outcome_of_an_expiry_is_published(ask, results):

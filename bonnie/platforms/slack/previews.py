@@ -56,7 +56,8 @@ class SlackPreviews(Previews):
             except PlatformError as error:
                 if isinstance(error, TryLater) and error.may_have_landed:
                     del preview.state["streamed"]  # sent again, the text could appear twice
-                if error.cause != "message_not_in_streaming_state":  # Slack closes one after five minutes
+                # Slack closes a stream after five minutes, and may refuse task lines. Edits still work.
+                if not isinstance(error, Refused) or error.cause == "stopped_by_user":
                     raise
         self._stop_stream(preview)
         if (text := progress.rendered(self._slack)) != preview.state.get("shown"):

@@ -61,7 +61,8 @@ def send(tx: Transaction, run: RunRow, kind: PostKind, text: str, question: Json
     if kind in ("reply", "question"):
         # A question's own text is the last of those already.
         text = paragraphs(*asides, text if kind == "reply" else "")
-        files = [file for record in turn for file in record.data.get("attached", ())]
+        attached = [file for record in turn for file in record.data.get("attached", ())]
+        files = [file for file in run.files or () if file in attached]  # earlier ones went with a question
     for place in run.reply_to:
         post = partial(_post, run, destination(place), answering=place.get("answering", []))
         words = [post(kind, text=text, question=question, actions=actions)]

@@ -80,6 +80,8 @@ class SaveDeclinedReply(Write):
 
     def save(self, tx: Transaction, run: RunRow) -> None:
         run.record(tx, self.declined)
+        if self.declined.subject == "the reply":
+            run.files = None  # they belong to what was declined
         run.record(tx, ModelReply(self.text))
         run.response, run.delayed_since = self.text, None
 
