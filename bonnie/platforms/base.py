@@ -123,6 +123,18 @@ class Platform:
     answer_prefix = ""  # what a person types ahead of an answer
     activity_seconds = 0.0  # how often `show_activity` is repeated; 0 for never shown
 
+    def is_thread(self, target: str) -> bool:
+        """With `opens_threads`: whether the target is a conversation already, so that none is opened."""
+        return False
+
+    def conversation_of(self, target: str) -> str:
+        """The conversation that a target is part of, unless a run is bound to the target itself."""
+        return target
+
+    def first_fetch(self, target: str) -> Json | None:
+        """What `fetch` should get for a hand-off that is the bot's first work at this target."""
+        return None
+
     def measure(self, text: str) -> int:
         """UTF-16 units, which are never fewer than code points."""
         return len(text.encode("utf-16-le", "replace")) // 2

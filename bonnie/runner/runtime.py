@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from bonnie.errors import JournalUnavailable, NotFound
 from bonnie.journal import Journal
+from bonnie.platforms.base import Platform
 from bonnie.protocols import Service
 from bonnie.runner.auth_failures import AuthFailureCounter
 from bonnie.runner.config import RunnerConfig
@@ -56,18 +57,21 @@ class Runtime:
         if given.key and (seen := inbox.seen(tx, given.key)):
             return Admitted("duplicate", *seen)
         assert given.reply_to is not None
-        to = given.reply_to
+        to, platform = given.reply_to, self.config.sources[given.reply_to.channel]
+        assert isinstance(platform, Platform)
+        opens_thread = opens_thread and not platform.is_thread(to.target)
         target = (
             f"{to.target}/new-{new_id()}"
             if opens_thread
             else outbox.current_target(tx, to.channel, to.target)
         )
-        to = replace(to, target=target)
+        to, address = replace(to, target=target), f"{to.channel}/{target}"
+        if not runs.at(tx, address):
+            address = f"{to.channel}/{platform.conversation_of(target)}"
+        fetch = None if runs.at(tx, address) else platform.first_fetch(target)
         # A message, unlike chat, never answers a question; as a submission it waits behind one.
-        work = replace(given, kind="message", policy="queue", submission=True, reply_to=to)
-        admitted = admit(
-            tx, replace(work, channel=to.channel, address=f"{to.channel}/{target}"), self.config.limits
-        )
+        work = replace(given, kind="message", policy="queue", submission=True, reply_to=to, fetch=fetch)
+        admitted = admit(tx, replace(work, channel=to.channel, address=address), self.config.limits)
         if opens_thread:
             outbox.queue(tx, outbox.Post(destination=to, kind="root", text=root_text, run_id=admitted.run_id))
         return admitted

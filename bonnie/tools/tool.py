@@ -104,6 +104,7 @@ class ToolContext:
     run_id: str = ""
     address: str = ""
     channel: ChannelName = field(default_factory=ChannelName)
+    destination: Destination | None = None  # the chat conversation, for a later hand-off to it
     principal: Principal = ANONYMOUS
     approved_by: Principal | None = None
     task_id: str = ""

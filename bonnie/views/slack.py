@@ -12,7 +12,7 @@ from flask import Request
 from slack_sdk.signature import SignatureVerifier
 
 from bonnie import settings
-from bonnie.errors import BadRequest, ConfigError, Unauthenticated
+from bonnie.errors import ConfigError, Unauthenticated
 from bonnie.platforms import wording
 from bonnie.platforms.base import Heard, Ignored, Press
 from bonnie.platforms.errors import PlatformError
@@ -25,7 +25,7 @@ from bonnie.protocols import Finding
 from bonnie.runner.state.admission import Admitted
 from bonnie.store import runs
 from bonnie.threads import Stop
-from bonnie.values import Destination, Json
+from bonnie.values import Json
 from bonnie.views.chat import Allow, Channel, Handler
 from bonnie.views.routing import MountContext
 
@@ -93,12 +93,6 @@ class Slack(Channel, SlackPlatform):
             "/cancel": lambda request: self._on_command(Payload(request.form.to_dict())),
             "/interactive": lambda request: self._on_press(Payload.parse(request.form.get("payload", ""))),
         }
-
-    def checked(self, destination: Destination) -> Destination:
-        destination = super().checked(destination)
-        if "/" in destination.target:
-            raise BadRequest("A hand-off to Slack opens its own thread. Give only the channel's ID.")
-        return destination
 
     def verify(self, request: Request) -> bool:
         timestamp = request.headers.get("X-Slack-Request-Timestamp", "")

@@ -183,8 +183,8 @@ def test_a_hand_offs_reply_opens_the_thread_if_its_root_was_refused(slack, start
     bot.settle()
     assert [(post.target, post.text) for post in slack.posts] == [("C001", "re: Report.")]
     assert bot.runs[0].address == f"slack/C001/{slack.posts[0].id}"
-    with pytest.raises(BadRequest, match="own thread"):
-        bot.agent.hand_off(Destination("slack", "C001/1700000000.000100"), "Report.")
+    with pytest.raises(BadRequest, match="for a thread, add"):
+        bot.agent.hand_off(Destination("slack", "C001/yesterday"), "Report.")
 
 
 @pytest.mark.parametrize("channel", ["C001", "D001"])

@@ -18,6 +18,7 @@ from urllib.parse import urlsplit
 from slack_sdk import WebClient
 from slack_sdk.errors import SlackApiError
 
+from bonnie import clock
 from bonnie.platforms import history, markup, web
 from bonnie.platforms.base import Part, Platform
 from bonnie.platforms.downloads import Downloads
@@ -67,7 +68,9 @@ class SlackPlatform(Platform):
     name = "slack"
     max_length = 3000  # of a section, which is what holds the text above buttons
     target_pattern = rf"[A-Z][A-Z0-9]{{1,30}}(/(dm|{TS}|new-\w+))?"
-    target_example = "a channel's ID, such as C0123456789, and not its name"
+    target_example = (
+        "a channel's ID, such as C0123456789, and not its name; for a thread, add /<its timestamp>"
+    )
     opens_threads = has_buttons = has_forms = can_edit = True
     max_file_bytes = 2**30
     activity_seconds = 90.0  # a status lasts two minutes
@@ -105,6 +108,17 @@ class SlackPlatform(Platform):
             raise TryLater(message, seconds=seconds, may_have_landed=True) from None
         headers = {key.lower(): value for key, value in response.headers.items()}
         return Payload({**response.data, "headers": headers} if isinstance(response.data, dict) else None)
+
+    def is_thread(self, target: str) -> bool:
+        return "/" in target
+
+    def conversation_of(self, target: str) -> str:
+        channel, thread = place_of(target)
+        return f"{channel}/dm" if thread and channel.startswith("D") else target
+
+    def first_fetch(self, target: str) -> Json | None:
+        channel, thread = place_of(target)
+        return {"thread": [channel, thread, f"{clock.now():.6f}"]} if thread else None
 
     def render(self, markdown: str) -> str:
         return markup.slack_mrkdwn(markdown)

@@ -5,7 +5,7 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
-from bonnie.store import inbox, outbox
+from bonnie.store import inbox, outbox, runs
 from bonnie.store.inbox import InputRow
 from bonnie.store.outbox import Post, PostKind
 from bonnie.store.records import CallResult, CallStarted, Question, Record, of_latest_turn, read_records
@@ -124,6 +124,15 @@ def _home(db: ReadTransaction, run: RunRow) -> Json | None:
         if f"{to.channel}/{(target := outbox.current_target(db, to.channel, to.target))}" == run.address:
             return to.to_json() | {"target": target}
     return None
+
+
+def chat_place(db: ReadTransaction, run: RunRow) -> Destination | None:
+    """Where people read this run's conversation. A subagent's is its parent's."""
+    while run.parent_id and (parent := runs.find(db, run.parent_id)):
+        run = parent
+    if not (place := run.reply_to[0] if run.reply_to else _home(db, run)):
+        return None
+    return destination(place | {"target": outbox.current_target(db, place["channel"], place["target"])})
 
 
 def ask(tx: Transaction, run: RunRow, question: Question, preamble: str) -> None:
