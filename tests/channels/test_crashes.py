@@ -6,7 +6,8 @@ from functools import partial
 import pytest
 from chat_support import NAMES, REPEAT, WITH_BUTTONS, crashing_bot, fake_of
 
-from bonnie import Destination, File
+from bonnie import Approval, Destination, File
+from bonnie.runner.state import typed_answers
 from bonnie.testing import sweep
 
 
@@ -60,6 +61,36 @@ def test_an_approved_call_runs_once(name):
             assert "Approved by" in question.text and not question.buttons
 
     sweep(partial(crashing_bot, platform=name), scenario)
+
+
+@pytest.mark.parametrize("is_edited", [False, True])
+def test_a_call_that_needs_two_votes_runs_once_after_the_second(is_edited):
+    def scenario(server):
+        with fake_of("slack", rate=None) as slack:
+            server.start(**slack.settings)
+            slack.connect(server).say("refund 7")
+            server.expect("refund 7")
+            server.settle()
+            slack.press(question := slack.posts[-1], "Approve", by=slack.users[0])
+            server.settle()
+            assert "1 of 2" in question.text and question.buttons and server.effects == []
+            if is_edited:
+                slack.press(question, "Edit", by=slack.users[2])
+                slack.submit({"what": "8"}, by=slack.users[2])
+                server.settle()
+                assert server.effects == []
+                question = slack.posts[-1]
+            slack.press(question, "Approve", by=slack.users[1])
+            server.settle()
+            assert server.effects == ["refund 8" if is_edited else "refund 7"]
+            assert "Approved by" in question.text and not question.buttons
+
+    sweep(needing_two, scenario)
+
+
+def needing_two(journal, **settings):
+    typed_answers.DOUBLE_CLICK_SECONDS = 0
+    return crashing_bot(journal, "slack", Approval(count=2, editable=["what"]), **settings)
 
 
 def test_a_polled_update_is_answered_once():

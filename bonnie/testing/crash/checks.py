@@ -10,13 +10,12 @@ from bonnie.errors import ModelError
 from bonnie.journal import Journal
 from bonnie.runner.state.transcript import Transcript, open_calls
 from bonnie.store import inbox, outbox, runs, sqlite_upkeep
-from bonnie.store.records import Record, read_records
+from bonnie.store.records import Question, Record, Verdict, Vote, read_records
 from bonnie.store.runs import Job, RunRow
 from bonnie.store.sqlite import SqliteBackend
 from bonnie.store.transaction import ReadTransaction
 from bonnie.testing.crash.sightings import Effect, Execution, Observations
 from bonnie.testing.model import check_history
-from bonnie.values import Principal
 
 CallId = tuple[str, str]  # with its run's
 
@@ -202,11 +201,17 @@ def _executions(steps: dict[CallId, list[Record]], executions: Sequence[Executio
         approvals = [
             answer
             for question, answer in _verdicts(saved, "approved", "again")
-            if (question.data.get("tool"), question.data.get("arguments")) == (first.tool, first.arguments)
-            and (not first.approvers or Principal.from_json(answer.data.get("by")).name in first.approvers)
+            if _approves(Question.from_json(question.data), Verdict.from_json(answer.data), first)
         ]
         if first.needs_approval and len(approvals) < times:
             yield f"unapproved: {name} ran {times} times with {len(approvals)} approvals"
+
+
+def _approves(question: Question, verdict: Verdict, execution: Execution) -> bool:
+    if (question.tool, verdict.arguments or question.arguments) != (execution.tool, execution.arguments):
+        return False
+    voters = {Vote.from_json(vote).principal.name for vote in verdict.votes}
+    return len(voters & set(execution.approvers or voters)) >= execution.count
 
 
 def _effects(steps: dict[CallId, list[Record]], effects: Sequence[Effect]) -> Iterator[str]:
