@@ -6,7 +6,7 @@ import pytest
 from broker_support import as_bytes, take, traced
 from support import until
 
-from bonnie import ConfigError, NatsTasks, ToolContext
+from bonnie import Approval, ConfigError, NatsTasks, ToolContext, tool
 from bonnie.testing import call, last_said
 
 pytestmark = pytest.mark.gate
@@ -189,3 +189,17 @@ def test_after_a_restart_the_run_goes_on_and_its_result_stays_in_the_journal(sta
 def test_a_mistake_in_the_settings_is_named(options, named):
     with pytest.raises(ConfigError, match=named):
         NatsTasks(**SUBJECTS | options)
+
+
+def test_an_answer_edits_the_call(start, plain, results):
+    @tool(approval=Approval(editable=["cents"]))
+    def refund(cents: int) -> str:
+        return f"refunded {cents}"
+
+    start(call("refund", cents=900), lambda prompt: prompt.messages[-1].text, tools=[refund])
+    plain.publish("tasks", {"task_id": "t1", "text": "Refund it"})
+    about = {"task_id": "t1", "tool_call_id": take(results)["suspend"]["tool_call_id"]}
+    plain.publish("answers", about | {"responses": [{"approved": True, "arguments": {"order": 1}}]})
+    assert "cannot be changed" in take(results)["error"]
+    plain.publish("answers", about | {"responses": [{"approved": True, "arguments": {"cents": 500}}]})
+    assert take(results)["response"].startswith("refunded 500")

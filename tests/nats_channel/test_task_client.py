@@ -5,7 +5,7 @@ import pytest
 from broker_support import digest
 from support import until
 
-from bonnie import BonnieError, ConfigError, NatsTaskClient, NatsTasks
+from bonnie import Approval, BonnieError, ConfigError, NatsTaskClient, NatsTasks, tool
 from bonnie.errors import BadRequest, NotFound, RunNotWaiting, TooLarge, Unavailable
 from bonnie.testing import call
 
@@ -26,6 +26,22 @@ def start(broker, make_agent):
         make_agent(*script, channels=[channel]).start()
 
     return make
+
+
+def test_an_edit_is_validated_and_may_be_tried_again(broker, make_agent, make_client):
+    @tool(approval=Approval(editable=["cents"]))
+    def refund(cents: int) -> str:
+        return f"refunded {cents}"
+
+    channel = NatsTasks(url=broker.url, root_subject="shop", agent_id="a1", create_stream=True)
+    script = call("refund", cents=900), lambda prompt: prompt.messages[-1].text
+    make_agent(*script, tools=[refund], channels=[channel]).start()
+    (client := make_client()).submit("t1", "Refund it")
+    results = client.results(timeout=30)
+    client.answer(asked := next(results), approved=True, arguments={"cents": "many"})
+    assert "valid integer" in (refused := next(results)).error and refused.suspend == asked.suspend
+    client.answer(asked, approved=True, arguments={"cents": 500})
+    assert next(results).response.startswith("refunded 500")
 
 
 def test_submit_answer_and_read(start, make_client, plain):
