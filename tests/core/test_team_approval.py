@@ -7,10 +7,23 @@ from typing import Annotated
 
 import pydantic
 import pytest
+from click.testing import CliRunner
 from support import until
 
 import bonnie
-from bonnie import Approval, ConfigError, Principal, Subagent, ToolContext, ToolError, allow_anonymous, tool
+from bonnie import (
+    Approval,
+    ConfigError,
+    Declined,
+    Guard,
+    Principal,
+    Subagent,
+    ToolContext,
+    ToolError,
+    allow_anonymous,
+    tool,
+)
+from bonnie.cli import main
 from bonnie.testing import call
 
 TEAM = ["test:ann", "test:bob", "test:cy"]
@@ -143,6 +156,29 @@ def test_an_edit_keeps_the_other_values_that_were_shown(make_agent, done):
     asked = desk.send("Pay").suspend
     assert desk.approve(asked, arguments={"amount": "1.50"}).response == "Paid"
     assert done == [(Decimal("1.50"), asked.arguments["key"])]
+
+
+def test_a_guard_judges_the_edited_call(make_agent, done):
+    class Cap(Guard):
+        def on_tool_call(self, run, principal, name, arguments):
+            if arguments["cents"] > 1000:
+                raise Declined("Too much.")
+
+    @tool(approval=Approval(editable=["cents"]))
+    def refund(order: str, cents: int) -> None:
+        done.append(cents)
+
+    desk = make_agent(script, tools=[refund], guards=[Cap()]).at("a")
+    said = desk.approve(desk.send("Refund A1").suspend, arguments={"cents": 5000}).response
+    assert "Too much." in said and done == []
+
+
+def test_the_command_line_edits(desk, done):
+    api = desk(editable=["cents"])
+    answering = ["runs", "answer", api.id, "--addr", api.url, "--approve", "--arguments"]
+    assert CliRunner().invoke(main, [*answering, "500"]).exit_code == 2
+    result = CliRunner().invoke(main, [*answering, '{"cents": 500}'])
+    assert "refunded 500" in result.output and done == [(500, "test:eve")]
 
 
 def test_the_client_votes_and_edits(desk, done):

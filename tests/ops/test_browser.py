@@ -5,8 +5,9 @@ import pytest
 from flask import Flask
 from ops_support import TOKEN, refund_tool
 from playwright.sync_api import expect
+from support import until
 
-from bonnie import Limits, Schedule, bearer_token
+from bonnie import Limits, Schedule, ToolContext, ToolError, bearer_token, tool
 from bonnie.errors import ModelError
 from bonnie.testing import ScriptedModel, call, last_said
 
@@ -164,6 +165,27 @@ def test_a_second_click_lands_on_the_settled_card(serve, visit, button, verdict,
     api.settled(first)
     assert api.run(second)["state"] == "waiting"
     assert refunds == ([5] if button == "Approve" else [])
+
+
+def test_a_second_click_on_run_it_again_repeats_no_other_call(serve, visit):
+    starts = []
+
+    @tool(timeout=0.05)
+    def refund(ctx: ToolContext, cents: int) -> str:
+        starts.append(cents)
+        if starts.count(cents) == 1:
+            until(lambda: ctx.cancelled)
+            raise ToolError("Gave up")
+        return "refunded"
+
+    api = serve(call("refund", cents=5), call("refund", cents=5000), "Done", tools=[refund], console=True)
+    first, second = (api.say(cents)["run_id"] for cents in ("5", "5000"))
+    page = visit(api.url, "waiting")
+    page.get_by_role("button", name="run it again").first.click()
+    expect(page.locator(".question").first).to_contain_text("Run again.")
+    click_where_the_pointer_is(page)
+    api.settled(first)
+    assert api.run(second)["state"] == "waiting" and starts == [5, 5000, 5]
 
 
 def refund_what_is_said(prompt):
