@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import InitVar, dataclass, field, replace
 from functools import lru_cache
@@ -197,6 +197,15 @@ def _is_tool_set(entry: Any) -> bool:
     return callable(getattr(entry, "tools", None)) and not isinstance(entry, Subagent)
 
 
+def _has_hash(entry: Any) -> bool:
+    """A frozen dataclass passes for `Hashable`, even if it holds a list."""
+    try:
+        hash(entry)
+    except TypeError:
+        return False
+    return True
+
+
 def collect_tools(entries: Iterable[Any], *, connect: bool = True) -> dict[str, Tool]:
     """The tools by name. Without `connect`, sets that have a server to start are passed over."""
     found: list[Tool] = []
@@ -210,7 +219,7 @@ def collect_tools(entries: Iterable[Any], *, connect: bool = True) -> dict[str, 
         elif isinstance(entry, Tool):
             found.append(entry)
         else:
-            found.append(_tool_for(entry) if isinstance(entry, Hashable) else from_function(entry))
+            found.append(_tool_for(entry) if _has_hash(entry) else from_function(entry))
     if subagents:
         _require_unique("subagents", [each.name for each in subagents])
         found.append(_delegate_to(tuple(subagents)))

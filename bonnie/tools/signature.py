@@ -5,10 +5,11 @@ import math
 import sys
 import types
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from inspect import Parameter
+from itertools import islice
 from typing import Annotated, Any
 
 import pydantic
@@ -19,6 +20,8 @@ from pydantic.json_schema import GenerateJsonSchema
 from bonnie.errors import ConfigError
 from bonnie.tools.tool import ToolContext
 from bonnie.values import Json
+
+Parameters = Mapping[str, Parameter]
 
 _CONFIG = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False)
 
@@ -50,13 +53,17 @@ def layers(function: Any) -> Iterator[Any]:
 
 def read(name: str, function: Callable[..., Any], docstring: str) -> Signature:
     try:
-        parameters = inspect.signature(function).parameters
+        shown = inspect.signature(function).parameters
     except (ValueError, TypeError) as error:
         raise ConfigError(
             f"The parameters of the tool {name} cannot be read: {error}. Call it from a function of your own."
         ) from None
     # A call could override these, and the model must not.
     bound = {key for each in layers(function) if isinstance(each, partial) for key in each.keywords}
+    supplied = _supplied_by_decorators(function)
+    if not supplied <= shown.keys():
+        raise _unclear_decorator(name)
+    parameters = {key: each for key, each in shown.items() if key not in supplied}
     descriptions = _descriptions(docstring)
     context_names: list[str] = []
     fields: dict[str, Any] = {}
@@ -72,23 +79,62 @@ def read(name: str, function: Callable[..., Any], docstring: str) -> Signature:
         raise _unusable_type(name, fields) from None
     last_kind = Parameter.POSITIONAL_OR_KEYWORD if _refuses_keywords(function) else Parameter.POSITIONAL_ONLY
     positional = [key for key, each in parameters.items() if each.kind <= last_kind]
+    if not _outer_decorator_takes(function, shown, supplied, positional):
+        raise _unclear_decorator(name)
     placeholders = {
         key: each.default for key, each in parameters.items() if repr(each.default) == "<factory>"
     }
     return Signature(model, schema, context_names, positional, placeholders)
 
 
+def _decorators(function: Any) -> Iterator[tuple[Any, inspect.Signature, Parameters]]:
+    """Each wrapper of the author's, what it really takes, and the wrapped parameters that it shows."""
+    for layer in layers(function):
+        is_function = inspect.isfunction(getattr(layer, "__func__", layer))
+        is_wrapper = is_function and hasattr(layer, "__wrapped__")
+        if is_wrapper and layer.__globals__.get("__package__") != __package__:
+            yield layer, inspect.signature(layer, follow_wrapped=False), inspect.signature(layer).parameters
+
+
+def _supplied_by_decorators(function: Any) -> set[str]:
+    """A wrapper that names only some of the parameters gives the others itself."""
+    return {
+        key
+        for _, own, shown in _decorators(function)
+        if own.parameters.keys() < shown.keys()
+        for key in shown.keys() - own.parameters.keys()
+    }
+
+
 def _refuses_keywords(function: Any) -> bool:
     """A decorator shows the parameters of what it wraps, but may take them only by position."""
-    for layer in layers(function):
-        if inspect.isfunction(layer) and hasattr(layer, "__wrapped__"):
-            own = inspect.signature(layer, follow_wrapped=False).parameters
-            takes_any = any(each.kind is each.VAR_KEYWORD for each in own.values())
-            if hasattr(layer, "dispatch") or not (
-                takes_any or inspect.signature(layer).parameters.keys() <= own.keys()
-            ):
-                return True
+    for layer, own, shown in _decorators(function):
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in own.parameters.values())
+        has_same_names = shown.keys() <= own.parameters.keys() or own.parameters.keys() <= shown.keys()
+        if hasattr(layer, "dispatch") or not (takes_any or has_same_names):
+            return True
     return False
+
+
+def _outer_decorator_takes(
+    function: Any, offered: Parameters, supplied: set[str], positional: list[str]
+) -> bool:
+    """Whether a call will fit. What that wrapper passes to the next cannot be seen."""
+    for _, own, shown in islice(_decorators(function), 1):
+        already_bound = [key for key in shown if key not in offered]  # such as `self`
+        named = [key for key in offered if key not in supplied and key not in positional]
+        try:
+            own.bind(*already_bound, *positional, **dict.fromkeys(named))
+        except TypeError:
+            return False
+    return True
+
+
+def _unclear_decorator(name: str) -> ConfigError:
+    return ConfigError(
+        f"The tool {name} has a decorator that takes other parameters than the function below it."
+        " Call it from a function of your own."
+    )
 
 
 def _type_of(name: str, function: Any, parameter: Parameter) -> Any:

@@ -58,7 +58,35 @@ def spelt_in_rust(code: Annotated[str, pydantic.Field(pattern="(?<=a)b")]): ...
 def not_a_type(count: 3): ...
 
 
+def order_of(shop: str, item: str): ...
+
+
+@dataclass(frozen=True)
+class Shops:
+    """Give a price."""
+
+    names: list[str]
+
+    def __call__(self, item: str):
+        return price(self.names[0], item)
+
+
+def wrapped(wrapper):
+    return functools.wraps(price)(wrapper)
+
+
+class Till:
+    @tool("price")
+    @functools.wraps(PriceList.__call__, assigned=())
+    def ring(this, *given, **named):
+        """Give a price."""
+        return PriceList()(*given, **named)
+
+
 CALLABLES = {
+    "supplied by a decorator": (tool(wrapped(lambda item: price("acme", item))), "price"),
+    "wrapped method": (Till().ring, "price"),
+    "frozen round a list": (Shops(["acme"]), "shops"),
     "dispatching": (functools.singledispatch(functools.wraps(slowly)(lambda item: f"acme {item}")), "slowly"),
     "wrapped by position": (functools.wraps(slowly)(lambda *given: price("acme", *given)), "slowly"),
     "partial": (partial(price, "acme"), "price"),
@@ -103,6 +131,9 @@ def test_wrapping_a_guarded_tool_keeps_its_approval():
         (not_a_type, "parameter count of the tool not_a_type"),
         (tool(lambda ctx: None, name="untyped"), "ctx: ToolContext"),
         (partial(price, wrong=1), "cannot be read"),
+        (functools.wraps(order_of)(lambda thing: None), "decorator that takes other parameters"),
+        (functools.wraps(order_of)(lambda ctx, *given, **named: None), "decorator that takes other"),
+        (partial(wrapped(lambda item: None), "tea"), "decorator that takes other"),
     ],
 )
 def test_start_up_says_what_is_wrong(function, cause):
