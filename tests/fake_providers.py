@@ -356,6 +356,7 @@ class Chat(Provider):
         need(marks <= (4 if self.provider == "openrouter" else 0), "cache_control is not permitted")
         for tool in body.get("tools", ()):
             check_schema(tool["function"]["parameters"])
+            self.check_name(tool["function"]["name"])
             need("gemini" not in self.name or "additionalProperties" not in str(tool), "unknown keyword")
         open_calls, last_role = [], None
         for index, message in enumerate(body["messages"]):
@@ -389,6 +390,9 @@ class Chat(Provider):
                     check_data_url(part["file"]["file_data"] if "file" in part else part["image_url"]["url"])
         need(not open_calls, "tool_calls must be followed by tool messages")
 
+    def check_name(self, name):
+        need("gemini" not in self.name or re.match("[A-Za-z_]", name), "Invalid function name")
+
     def check_assistant(self, message, body):
         fields = {"deepseek": "reasoning_content", "openrouter": "reasoning_details", "ollama": "reasoning"}
         own = fields.get(self.provider)
@@ -401,6 +405,7 @@ class Chat(Provider):
         calls = message.get("tool_calls", [])
         for call in calls:
             check_call(call["id"], call["function"]["name"], json.loads(call["function"]["arguments"]))
+            self.check_name(call["function"]["name"])
             need("gemini" in self.name or "extra_content" not in call, "unknown call field")
         if "gemini" in self.name and calls:
             signature = calls[0]["extra_content"]["google"]["thought_signature"]

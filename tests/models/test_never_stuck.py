@@ -5,7 +5,7 @@ import json
 import pytest
 from fake_providers import PNG, Say, error, stream
 
-from bonnie import File
+from bonnie import File, tool
 from bonnie.errors import ModelError, TurnFailed
 from bonnie.protocols import ToolSpec
 
@@ -160,3 +160,10 @@ def test_a_reply_that_the_filter_refuses_to_read_again_is_summarised_away(name, 
     desk.send("Talk")
     assert desk.send("More").response == "Done."
     assert "[summary]" in fake.last
+
+
+def test_a_tools_name_may_begin_with_a_digit_on_gemini(provider, make_agent):
+    fake = provider("gemini/a", Say(calls=[("_2fa_468975", "{}")]), Say("Done."))
+    agent = make_agent(model=fake.model, tools=[tool(lambda: "Code sent.", name="2fa")])
+    assert agent.at("desk").send("Send a code").response == "Done."
+    assert "Code sent." in fake.last

@@ -43,7 +43,7 @@ class Chat(Adapter):
     def _tool(self, spec: ToolSpec) -> Json:
         without = ("$schema", "additionalProperties") if self._is_gemini else ()
         parameters = portable(spec.parameters, without=without)
-        about = {"name": spec.name, "description": spec.description, "parameters": parameters}
+        about = {"name": self._name(spec.name), "description": spec.description, "parameters": parameters}
         return {"type": "function", "function": about}
 
     def begin(self, prompt: Prompt, progress: Progress) -> tuple[bytes, ReplyParser]:
@@ -63,7 +63,8 @@ class Chat(Adapter):
             system = {"role": "system", "content": prompt.system}
             messages.insert(0, _marked(system, cache) if cache else system)
         body |= self._tools(prompt.tools) | {"messages": messages}
-        return dumps(body), ChatParser(self.source, progress)
+        names = {self._name(spec.name): spec.name for spec in prompt.tools} if self._is_gemini else {}
+        return dumps(body), ChatParser(self.source, progress, names)
 
     def _history(self, messages: Sequence[Message], cache: Json | None) -> list[Json]:
         marked = caching.breakpoints(messages, self._can_mark) if cache else ()
@@ -97,6 +98,12 @@ class Chat(Adapter):
         caption = f"[attachment] From the result of {call_id}:"
         return EncodedMessage([result], [self._user(caption, attached)] if attached else [])
 
+    def _name(self, name: str) -> str:
+        """Gemini's function names begin with a letter or an underscore."""
+        if self._is_gemini and not re.match("[A-Za-z_]", name):
+            return f"_{name[:56]}_{hashlib.sha256(name.encode()).hexdigest()[:6]}"
+        return name
+
     def _call_id(self, call_id: str) -> str:
         """Mistral's models take only nine letters and digits."""
         if self._is_mistral and not re.fullmatch("[A-Za-z0-9]{9}", call_id):
@@ -109,7 +116,7 @@ class Chat(Adapter):
             {
                 "id": self._call_id(call.id),
                 "type": "function",
-                "function": {"name": call.name, "arguments": call.arguments},
+                "function": {"name": self._name(call.name), "arguments": call.arguments},
             }
             for call in map(replayed, message.calls)
         ]

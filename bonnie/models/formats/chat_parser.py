@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -43,8 +44,9 @@ class _Call:
 
 
 class ChatParser(ReplyParser):
-    def __init__(self, source: str, progress: Progress) -> None:
+    def __init__(self, source: str, progress: Progress, tool_names: Mapping[str, str]) -> None:
         super().__init__(source, progress)
+        self._tool_names = tool_names  # by the names that the request gave them
         self._calls: list[_Call] = []
         self._by_index: dict[Any, _Call] = {}
         self._details: dict[Any, Json] = {}
@@ -131,7 +133,10 @@ class ChatParser(ReplyParser):
 
     def _message(self) -> Message:
         made = [] if self._is_refusal else [c for c in self._calls if c.arguments or not c.may_be_echo]
-        calls = [new_call(call.id, call.name, joined(call.arguments)) for call in made]
+        calls = [
+            new_call(call.id, self._tool_names.get(call.name, call.name), joined(call.arguments))
+            for call in made
+        ]
         if self._finish_reason == "tool_calls" and not (calls or self._is_refusal):
             raise ProviderError("the model's tool call did not arrive", "malformed")
         reasoning, signatures = joined(self.reasoning), [call.extra_content for call in made]
