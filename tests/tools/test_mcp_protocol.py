@@ -9,6 +9,7 @@ from hands_support import MCP_SERVER
 from support import until
 
 from bonnie import MCP
+from bonnie.tools.mcp import model_name
 
 pytest.importorskip("mcp", reason="needs the extra: pip install 'bonnie[mcp]'")
 
@@ -34,3 +35,8 @@ def test_odd_names_cursors_and_results(make_desk, monkeypatch):
         desk.api.answer(desk.run_id, approved=True)["response"] == 'Found.\n{"$top": 2, "filter[a]": ["red"]}'
     )
     until(lambda: "unannounced" in [each.name for each in server.tools()])
+
+
+def test_an_approval_is_found_under_a_prefix_that_begins_with_a_digit():
+    server = MCP([*MCP_SERVER], prefix="3d_", approval=True)
+    assert server.approval_of(model_name("3d_print")) and not server.approval_of("print")

@@ -143,7 +143,8 @@ class MCP:
         for name in self._only or options.named_tools(self._approval):
             if model_name(self._prefix + name) == tool_name:
                 return as_approval(options.for_tool(self._approval, name, False))
-        could_have_it = self._only is None and tool_name.startswith(re.sub(r"[^\w-]", "_", self._prefix))
+        # A prefix that begins with a digit gets an underscore before it.
+        could_have_it = self._only is None and tool_name.startswith((self._prefix, f"_{self._prefix}"))
         return as_approval(options.for_tool(self._approval, "*", False)) if could_have_it else None
 
     def _as_tool(self, name: str, description: str, schema: Json) -> Tool:
