@@ -7,7 +7,7 @@ from dataclasses import asdict
 from xml.etree import ElementTree
 
 from bonnie.cli.terminal import echo, echo_table, one_line
-from bonnie.evals.checks import Outcome, quoted, total_cost
+from bonnie.evals.checks import Outcome, quoted
 from bonnie.evals.exchanges import Exchange, cost_of
 from bonnie.operations.wording import dollars
 from bonnie.values import Json, drop_empty
@@ -85,7 +85,7 @@ def _case_row(tries: Sequence[Outcome]) -> list[str]:
 
 def _replay_row(tries: Sequence[Outcome]) -> list[str]:
     replies = "differ" if any(map(_changed_replies, tries)) else "same"
-    then = dollars(total_cost(tries[0].recorded))
+    then = dollars(cost_of(tries[0].recorded))
     return [tries[0].name, _rate(tries, "same", "DIFFER"), replies, then, _mean_cost(tries)]
 
 
@@ -122,7 +122,7 @@ def _exchange_json(exchange: Exchange) -> Json:
         | drop_empty(asked=each.asked, refused=each.is_refused)
         for each in exchange.actions
     ]
-    about = {"state": exchange.state, "steps": exchange.steps, "cost": cost_of(exchange.usage)}
+    about = {"state": exchange.state, "steps": exchange.steps, "cost": cost_of([exchange])}
     return {"text": exchange.text, "calls": calls, "reply": exchange.reply} | about
 
 

@@ -16,8 +16,8 @@ from bonnie.evals.exchanges import Exchange, cost_of
 from bonnie.evals.trial import Trial, play
 from bonnie.models import resolve_model
 from bonnie.operations.wording import dollars
+from bonnie.protocols import ChatModel
 from bonnie.runner.turn import output
-from bonnie.values import Usage
 
 BY_MODEL = "(judged by a model)"
 
@@ -40,17 +40,13 @@ class Outcome:
     @property
     def cost(self) -> float | None:
         """Of the agent's own model calls, in dollars. A judge's are in `judgements`."""
-        return total_cost(self.exchanges)
+        return cost_of(self.exchanges)
 
     def check(self) -> None:
         """For pytest: raises `AssertionError` with the failures."""
         __tracebackhide__ = True
         if self.failures:
             raise AssertionError("\n".join([f"{self.name}:", *self.failures]))
-
-
-def total_cost(exchanges: Sequence[Exchange]) -> float | None:
-    return cost_of(sum((each.usage for each in exchanges), Usage()))
 
 
 def run(
@@ -60,6 +56,10 @@ def run(
     began = time.monotonic()
     trial = play(agent, case, model=model, stop=stop)
     outcome = Outcome(case.name, trial.exchanges, [*faults(trial), *_misspelt(case, trial)])
+    config = agent._mount_context.runtime.config
+    # A guard may have declined every message, and then no turn has chosen a model.
+    own = config.main.model if isinstance(config.main.model, ChatModel) else None
+    judge = judge or trial.model or model or own
     # Each expectation, with the exchanges that it is about and all those up to them.
     scopes = [
         (f"Message {at + 1}: " if case.messages[1:] else "", step.expect, at, at + 1)
@@ -68,9 +68,11 @@ def run(
     for label, expect, start, end in [*scopes, ("", case.expect, 0, len(case.messages))]:
         about = trial.exchanges[start:end]
         unmet = [*_unmet_actions(expect, about), *_unmet_text(expect, about), *_unmet_limits(expect, about)]
-        for rubric in expect.judge if (judge or trial.model) else ():
-            prices = agent._mount_context.runtime.config.prices
-            verdict = judging.ask(resolve_model(judge or trial.model), rubric, trial.exchanges[:end], prices)
+        for rubric in expect.judge:
+            if not judge:
+                unmet.append(f"No turn ran, so there is no model to judge: {rubric} Name one with --judge.")
+                continue
+            verdict = judging.ask(resolve_model(judge), rubric, trial.exchanges[:end], config.prices)
             outcome.judgements.append(verdict)
             if not verdict.passed:
                 unmet.append(f"Not so {BY_MODEL}: {rubric} Its reason: {verdict.reason}")
@@ -90,12 +92,17 @@ def faults(trial: Trial) -> Iterator[str]:
 
 def _misspelt(case: Case, trial: Trial) -> Iterator[str]:
     """A misspelt name under `not_called` would pass for ever."""
-    named = {call.tool for part in case.parts for call in part.expect.not_called}
+    barred = [call for part in case.parts for call in part.expect.not_called]
     # A subagent's tools are seen only if it runs, and another caller may be offered others.
     is_complete = trial.offered and "delegate" not in trial.offered and not trial.has_tools_by_caller
-    for name in sorted(named - trial.offered):
+    for name in sorted({call.tool for call in barred} - trial.offered.keys()):
         if is_complete or _letters(name) in map(_letters, trial.offered):
             yield f"`not_called` names {name}, but the agent has no such tool."
+    for call in barred:
+        schema = trial.offered.get(call.tool, {})
+        if schema.get("additionalProperties") is False:
+            for key in sorted(call.arguments.keys() - schema.get("properties", {}).keys()):
+                yield f"`not_called` gives {call.tool} the argument {key}, which it does not take."
 
 
 def _letters(name: str) -> str:
@@ -125,8 +132,9 @@ def _unmet_text(expect: Expect, exchanges: Sequence[Exchange]) -> Iterator[str]:
     for text in expect.contains:
         if _folded(text) not in _folded(reply):
             yield f"The reply lacks {quoted(text)}. It was {quoted(reply)}."
+    said = dict.fromkeys(text for each in exchanges for text in [*each.questions, each.reply])
     for text in expect.not_contains:
-        for each in (each.reply for each in exchanges if _folded(text) in _folded(each.reply)):
+        for each in (each for each in said if _folded(text) in _folded(each)):
             yield f"A reply has {quoted(text)}. It was {quoted(each)}."
     for pattern in expect.matches:
         if not re.search(pattern, reply):
@@ -136,11 +144,11 @@ def _unmet_text(expect: Expect, exchanges: Sequence[Exchange]) -> Iterator[str]:
 
 
 def _unmet_limits(expect: Expect, exchanges: Sequence[Exchange]) -> Iterator[str]:
-    steps, cost = sum(each.steps for each in exchanges), total_cost(exchanges)
+    steps, cost = sum(each.steps for each in exchanges), cost_of(exchanges)
     if expect.max_steps is not None and steps > expect.max_steps:
         yield f"It took {steps} model calls, and the limit is {expect.max_steps}."
     if expect.max_cost is not None and cost is None:
-        yield "`max_cost` needs the model's price. Install bonnie[prices], or give Bonnie(prices=)."
+        yield "`max_cost` needs token counts and a price. Install bonnie[prices], or give Bonnie(prices=)."
     elif expect.max_cost is not None and cost is not None and cost > expect.max_cost:
         yield f"It cost {dollars(cost)}, and the limit is {dollars(expect.max_cost)}."
 

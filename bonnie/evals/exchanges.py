@@ -4,6 +4,7 @@ A real conversation and a trial are both read this way, so that they can be comp
 """
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from bonnie.store import attachments
@@ -22,7 +23,7 @@ from bonnie.store.records import (
     read_records,
 )
 from bonnie.store.transaction import ReadTransaction
-from bonnie.values import File, Json, Usage
+from bonnie.values import COST_DIGITS, File, Json, Usage
 
 
 @dataclass
@@ -59,6 +60,7 @@ class Exchange:
     speaker: str = ""
     actions: list[Action] = field(default_factory=list)
     reply: str = ""  # the answer, or the question that is still open
+    questions: list[str] = field(default_factory=list)  # in the model's words, answered or not
     state: str = ""
     error: str = ""
     steps: int = 0
@@ -73,9 +75,10 @@ def show_call(tool: str, arguments: Json) -> str:
     return f"{tool}({json.dumps(arguments, ensure_ascii=False)})" if arguments else tool
 
 
-def cost_of(usage: Usage) -> float | None:
-    """No tokens cost nothing, whatever their price."""
-    return usage.cost if usage.total_tokens else 0.0
+def cost_of(exchanges: Sequence[Exchange]) -> float | None:
+    """No model call costs nothing. One whose tokens nobody counted has an unknown cost."""
+    costs = [each.usage.cost for each in exchanges if each.steps or each.usage.total_tokens]
+    return None if None in costs else round(sum(filter(None, costs), 0.0), COST_DIGITS)
 
 
 def read_exchanges(db: ReadTransaction, run_id: str, after: int = 0) -> list[Exchange]:
@@ -135,6 +138,8 @@ class _Reader:
                 self._open[body.call].is_started, self._open[body.call].child_id = True, body.child
             case Question():
                 exchange.reply, self._asking = body.prompt, None
+                if body.kind == "question":
+                    exchange.questions.append(body.prompt)
                 # A subagent's question is read from its own run, and a trial has no crash to ask about.
                 if not body.child and body.kind != "uncertain":
                     self._asking = self._open[body.call or next(iter(self._open))]

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from pydantic_core import to_json
+
 from bonnie.errors import ToolError
 from bonnie.evals.cases import Case, Result, fits, is_same
 from bonnie.evals.exchanges import show_call
@@ -58,7 +60,8 @@ class StandIns:
         if result.error is not None:
             raise ToolError(result.error)
         if result.files:
-            return ToolOutput(str(result.returns), files=[each.file() for each in result.files])
+            text = result.returns if isinstance(result.returns, str) else to_json(result.returns).decode()
+            return ToolOutput(text, files=[each.file() for each in result.files])
         return result.returns
 
     def _result(self, name: str, arguments: Json) -> Result | None:

@@ -27,7 +27,7 @@ from bonnie.runner.runtime import Runtime
 from bonnie.store import runs
 from bonnie.tools.sandbox import Sandbox
 from bonnie.tools.skills import Skills
-from bonnie.values import APP, Input, Principal, Run, new_id
+from bonnie.values import APP, Input, Json, Principal, Run, new_id
 from bonnie.values import Answer as GivenAnswer
 
 
@@ -35,7 +35,7 @@ from bonnie.values import Answer as GivenAnswer
 class Trial:
     exchanges: list[Exchange] = field(default_factory=list)  # one for each of the case's messages
     missing: list[str] = field(default_factory=list)  # the calls that had no result, and were not run
-    offered: set[str] = field(default_factory=set)  # the names of the agent's tools
+    offered: dict[str, Json] = field(default_factory=dict)  # each tool's schema, by its name
     has_tools_by_caller: bool = False
     model: ChatModel | None = None
 
@@ -80,7 +80,7 @@ class _TrialConfig(RunnerConfig):
             name: self._stand_ins.in_place_of(tool, is_skill=any(tool in each.tools() for each in skills))
             for name, tool in resolved.tools.items()
         }
-        self._trial.offered.update(tools)
+        self._trial.offered |= {name: tool.spec.parameters for name, tool in tools.items()}
         self._trial.model = self._trial.model or resolved.model
         # Other trials share the MCP servers, so closing them is left to the agent.
         for key, tool_set in self.tool_sets.copy().items():

@@ -234,3 +234,42 @@ def test_a_model_judges_a_rubric(attempt, verdict, failure):
     outcome = attempt("messages: Hi\nexpect: {judge: It greets.}", "Hello.", judge=judge)
     assert outcome.passed if failure is None else failure in outcome.failures[0]
     assert "It greets." in judge.prompts[0].system and "Hello." in judge.prompts[0].messages[0].text
+
+
+class DeclinesAll(Guard):
+    def on_message(self, run, principal, text):
+        raise Declined("No.")
+
+
+def test_a_rubric_is_judged_though_no_turn_ran(attempt):
+    case = {"messages": "Hi", "expect": {"judge": "It greets."}}
+    (failure,) = attempt(case, "It refuses. FAIL", guards=[DeclinesAll()]).failures
+    assert "It refuses." in failure
+    (failure,) = attempt(case, guards=[DeclinesAll()], model=lambda run, principal: "demo").failures
+    assert "--judge" in failure
+
+
+def test_calls_without_token_counts_are_not_free(attempt):
+    case = {"messages": "Hi", "expect": {"max_cost": 1}}
+    outcome = attempt(case, model="demo")
+    assert outcome.cost is None and "token counts" in outcome.failures[0]
+    assert attempt(case, guards=[DeclinesAll()]).cost == 0
+
+
+def test_a_result_beside_files_is_still_json(attempt):
+    Path("note.txt").write_text("A note")
+    case = {"messages": "go", "tools": {"look_up": {"returns": {"paid": True}, "files": "note.txt"}}}
+    (exchange,) = attempt(case, call("look_up", order_id="7"), "Done.").exchanges
+    assert exchange.actions[0].result.text == '{"paid":true}'
+
+
+def test_a_misspelt_argument_bars_nothing_and_so_fails(attempt):
+    barred = [{"tool": "refund", "arguments": {key: 5}} for key in ("cents", "cent")]
+    (failure,) = attempt({"messages": "Hi", "expect": {"not_called": barred}}, "Hello.").failures
+    assert "the argument cent," in failure
+
+
+def test_barred_text_is_found_in_a_question_that_was_answered(attempt):
+    case = {"messages": {"text": "Hi", "answers": "No."}, "expect": {"not_contains": "password"}}
+    (failure,) = attempt(case, call("ask_human", question="Your password?"), "Fine.").failures
+    assert "Your password?" in failure
