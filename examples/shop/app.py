@@ -3,7 +3,7 @@
 import os
 
 import click
-from assistant import agent, chat, signed_in
+from assistant import agent, signed_in
 from flask import Blueprint, Flask, abort, redirect, render_template, request, url_for
 from flask_login import LoginManager, current_user, login_required, login_user, logout_user
 from flask_wtf import CSRFProtect
@@ -29,9 +29,11 @@ def create_app():
     app.wsgi_app = ProxyFix(app.wsgi_app, x_for=1, x_proto=1, x_host=1, x_prefix=1)
     for extension in (db, csrf, logins):
         extension.init_app(app)
-    csrf.exempt(chat.blueprint)  # which refuses other sites' posts by itself
     app.register_blueprint(pages)
     app.register_blueprint(agent.blueprint, url_prefix="/agent")
+    for name, blueprint in app.blueprints.items():
+        if name.startswith(f"{agent.blueprint.name}."):
+            csrf.exempt(blueprint)  # the chat refuses other sites' posts itself, and the API takes no cookie
     return app
 
 

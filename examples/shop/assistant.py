@@ -6,7 +6,20 @@ import re
 from flask_login import current_user
 from store import Order, User, db
 
-from bonnie import Approval, Bonnie, Budget, Declined, Guard, Principal, RateLimit, ToolContext, WebChat, tool
+from bonnie import (
+    Approval,
+    Bonnie,
+    Budget,
+    Declined,
+    Guard,
+    Principal,
+    RateLimit,
+    ToolContext,
+    WebChat,
+    bearer_token,
+    owner_only,
+    tool,
+)
 
 
 def signed_in(request):
@@ -43,17 +56,18 @@ class ShopRules(Guard):
             raise Declined("There is no such order to refund.")
 
     def on_reply(self, run, principal, text):
-        return text.replace("my_orders", "orders").replace(
-            "refund_order", "refund"
-        )  # a model may name its tools
+        # A model may name its tools.
+        return text.replace("my_orders", "orders").replace("refund_order", "refund")
 
 
-chat = WebChat(authenticator=signed_in)
+token = os.environ.get("SHOP_API_TOKEN")
 agent = Bonnie(
     model=os.environ.get("BONNIE_MODEL", "demo"),
     instructions=lambda run, principal: f"You help {principal.id} with their orders. Be brief.",
     tools=[my_orders, refund_order],
-    channels=[chat],
+    channels=[WebChat(authenticator=signed_in)],
+    authenticator=bearer_token(token, id="back-office") if token else None,
+    authorize=owner_only,
     guards=[RateLimit(20, per=60), ShopRules(), Budget(tokens=200_000, per=86400)],
     journal=os.path.join(os.path.dirname(__file__), "instance", "journal"),
 )

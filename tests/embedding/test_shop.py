@@ -14,7 +14,7 @@ from webchat_support import Customer
 from werkzeug.middleware.http_proxy import ProxyMiddleware
 
 PASSWORD = "a test password"
-SETTINGS = {"SHOP_SECRET_KEY": "a key for the tests"}
+SETTINGS = {"SHOP_SECRET_KEY": "a key for the tests", "SHOP_API_TOKEN": "the-back-office-token"}
 
 
 class Visitor(Customer):
@@ -73,6 +73,9 @@ def test_a_cookie_opens_only_the_chat_and_only_to_the_shops_own_pages(shop, tmp_
         == 403
     )
     assert (ada.history()["state"], refunds(tmp_path)) == ("waiting", [])
+    assert api.post("/runs", {"text": "Hello"}, headers=ada.headers).status_code == 401
+    script = api.as_user(SETTINGS["SHOP_API_TOKEN"])
+    assert script.say("Hello")["state"] == "completed" and len(script.ok("/runs")["runs"]) == 1
 
 
 def test_two_customers_and_a_member_of_staff_in_a_browser(shop, tmp_path):
