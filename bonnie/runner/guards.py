@@ -61,14 +61,14 @@ class Guards:
         self, run: Run | None, principal: Principal, text: str, only: Guard | None = None
     ) -> str:
         guards = [guard for guard in self._with["on_message"] if only in (None, guard)]
-        return text and self._apply(guards, "on_message", run, principal, text)
+        return self._apply(guards, "on_message", run, principal, text)
 
     def check_context(self, run: Run | None, principal: Principal, texts: Sequence[str]) -> list[str]:
         """What comes with a message, such as its thread, may quote a declined one. That is left out."""
 
         def checked(text: str) -> str:
             try:
-                return self.check_message(run, principal, text)
+                return text and self.check_message(run, principal, text)
             except GuardDeclined:
                 return WITHHELD
 

@@ -80,7 +80,11 @@ class InputGuards:
                 if not quotas.has_entry(db, meter, entry):
                     require_room(db, meter)
         for guard in guards.all:
-            texts = [guards.check_message(run, sender, text, only=guard) for text in texts]
+            # A file with no words is checked too, or it would pass a guard that bars its sender.
+            texts = [
+                guards.check_message(run, sender, text, only=guard) if text or given.files else text
+                for text in texts
+            ]
             self._count(meters.get(id(guard), ()), entry)
         return texts
 

@@ -4,11 +4,22 @@ import re
 
 import pytest
 import requests
-from guard_support import MAIL, Messages, Replies, leaks
+from guard_support import CARD, MAIL, NO_CARDS, Messages, Replies, leaks
 from support import ROOT
-from webchat_support import BODIES, HIDDEN, TOKEN, Customer, ai_sdk_body, customer, events_of
+from webchat_support import BODIES, HIDDEN, TOKEN, Customer, ai_sdk_body, customer, events_of, invoice
 
-from bonnie import ConfigError, Declined, RateLimit, Subagent, ToolContext, WebChat
+from bonnie import (
+    Approval,
+    ConfigError,
+    Declined,
+    Guard,
+    Principal,
+    RateLimit,
+    Subagent,
+    ToolContext,
+    WebChat,
+    tool,
+)
 from bonnie.testing import call, run_until_idle
 from bonnie.views.webchat.conversation import STOPPED, WAITING
 
@@ -216,3 +227,41 @@ def test_what_an_operator_writes_into_the_run_is_not_shown_as_the_customers(shop
 def test_a_mistake_is_a_start_up_error(settings, words):
     with pytest.raises(ConfigError, match=words):
         WebChat(**settings)
+
+
+def test_a_declined_reply_takes_its_files_with_it(serve):
+    chat = WebChat(authenticator=customer)
+    ada = Customer(
+        serve(call("invoice"), CARD, tools=[invoice], guards=[Replies()], channels=[chat]).url, "ada"
+    )
+    assert "invoice.csv" not in ada.say("Hello").text and ada.texts() == ["Hello", NO_CARDS]
+
+
+def test_a_file_without_words_does_not_pass_a_guard_that_bars_its_sender(shop):
+    class Barred(Guard):
+        def on_message(self, run, principal, text):
+            if principal.id == "ben":
+                raise Declined("Your account is closed.")
+
+    api, body = shop(guards=[Barred()]), ai_sdk_body("")
+    body["messages"][0]["parts"] = [{"type": "file", "url": "data:text/plain;base64,aGk="}]
+    assert [Customer(api.url, name).post("/ai-sdk", body).status_code for name in ("ada", "ben")] == [
+        200,
+        422,
+    ]
+
+
+def test_a_shown_call_has_the_arguments_that_staff_let_it_run_with(serve):
+    @tool(approval=Approval(approvers=["shop:sam"], editable=["cents"]))
+    def refund(cents: int) -> str:
+        return f"paid {cents}"
+
+    chat = WebChat(authenticator=customer, show_tools=["refund"])
+    api = serve(call("refund", cents=900), "Done.", tools=[refund], channels=[chat])
+    (ada := Customer(api.url, "ada")).say("Refund it")
+    [run] = api.agent.client().runs()
+    staff = api.agent.attach(run.id, principal=Principal("shop", "staff", "sam"))
+    staff.approve(run.suspend, arguments={"cents": 500})
+    [shown] = [part for part in ada.history()["messages"][1]["parts"] if part["type"] == "tool-refund"]
+    assert (shown["input"], shown["output"]) == ({"cents": 500}, "paid 500")
+    assert "sam" not in str(ada.history())

@@ -94,6 +94,7 @@ class Conversation:
         self._queued: list[Exchange] = []
         self._draft = ""
         self._calls: dict[str, ToolCall] = {}
+        self._call_in_question = ""  # the ID of the call that an approver's edit would change
         self._attached: list[Attachment] = []  # by tools, and shown only with the reply or the question
 
     @property
@@ -181,10 +182,13 @@ class Conversation:
                 outcome = {"state": "failed"} if body.error else {"state": "done", "result": body.text}
                 _update_call(exchange, body.call, **outcome)
                 self._attached += _files(body.attached)
+            case records.DeclinedByGuard(subject="the reply"):
+                self._attached = []
             case records.TurnAnswered():
                 exchange.parts += self._attached
             case Question():
                 exchange.parts += self._attached
+                self._call_in_question = "" if body.child else body.call
                 self._ask(exchange, body)
             case records.Verdict():
                 self._settle(exchange, body)
@@ -216,6 +220,9 @@ class Conversation:
         self.question, self.when_asked[id_] = question, replace(exchange, parts=list(exchange.parts))
 
     def _settle(self, exchange: Exchange, verdict: records.Verdict) -> None:
+        if verdict.changes and (edited := self._calls.get(self._call_in_question)):
+            self._calls[edited.id] = replace(edited, arguments=json.dumps(verdict.arguments))
+            _update_call(exchange, edited.id, arguments=verdict.arguments)
         if exchange.asked and (call := exchange.asked.call):
             # A subagent's call has its result in another run, so here its approval is the end.
             approved = "done" if self.question and self.question.child else "running"
