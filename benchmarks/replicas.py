@@ -109,7 +109,9 @@ def parked(cluster, options):
     urls = [cluster.url("empty"), cluster.url("parked")]
     park_runs(urls[1], options.parked)
     cluster.sql("VACUUM ANALYZE")  # as autovacuum would have, over the time that so many runs take to come
+    cluster.sql("CREATE EXTENSION pg_stat_statements")
     with serving(urls) as apis:
+        await_start_up(cluster)
         rounds = [[seconds_of(api.say, "Hello") for api in apis] for _ in range(200)]
         empty, full = (median(times) * 1000 for times in zip(*rounds, strict=True))
         report(f"A turn takes {full:.1f} ms with {options.parked:,} parked, and {empty:.1f} ms with none")
@@ -123,14 +125,21 @@ def parked(cluster, options):
     )
 
 
+def await_start_up(cluster):
+    """A new leader reads the open questions once, to see whether their approvers have changed."""
+    query = "SELECT sum(rows) FROM pg_stat_statements WHERE query ~ 'FROM runs WHERE state'"
+    before = None
+    while before != (before := cluster.sql(query)):
+        time.sleep(2)
+
+
 def idle_cost(cluster, url, seconds):
     """The statements in a second, and the milliseconds that the database spends executing them."""
-    cluster.sql("CREATE EXTENSION IF NOT EXISTS pg_stat_statements")
     members = f"{url.partition('schema=')[2]}.members"
     cluster.sql(f"DELETE FROM {members}")  # the last server was killed
     with serving([url]):
         until(lambda: cluster.sql(f"SELECT 1 FROM {members} WHERE leads = 1"))
-        time.sleep(2)  # lets the leader's first round of jobs pass
+        await_start_up(cluster)
         cluster.sql("SELECT pg_stat_statements_reset()")
         time.sleep(seconds)
         ((calls, ms),) = cluster.sql(

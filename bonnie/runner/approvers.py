@@ -187,7 +187,8 @@ class Refresher:
                 for run in waiting:
                     if self._stop.is_set():
                         return
-                    refresh(self._runtime, run.id)
+                    if run.question and run.question.tool:
+                        refresh(self._runtime, run.id)
                 if len(waiting) < PAGE:
                     return
                 before = waiting[-1].number

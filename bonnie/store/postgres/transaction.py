@@ -40,7 +40,7 @@ class Statements:
 
     def execute(self, sql: str, parameters: Sequence[Any], /) -> Result:
         result = self.raw.run(sql, parameters)
-        if result.rowcount > 0 and not sql.lstrip().startswith("SELECT") and sql is not _LOCK_TREE:
+        if result.rowcount != 0 and not sql.lstrip().startswith("SELECT") and sql is not _LOCK_TREE:
             self.has_changed_rows = True
         return result
 
