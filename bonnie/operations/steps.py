@@ -192,6 +192,8 @@ def _answered(db: ReadTransaction, row: InputRow) -> str:
         return ""
     question = Question.from_json(asked.data)
     call = question.prompt.rpartition("\n")[2]
+    if edited := row.body.get("edited_to"):
+        call = f"{question.tool}({shown_arguments(edited)})"
     return f" — {excerpt(call if question.tool else question.prompt)}"
 
 

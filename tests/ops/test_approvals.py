@@ -51,6 +51,7 @@ def test_the_trace_the_run_s_page_and_the_list_show_each_vote_and_the_edit(desk)
     desk.as_user("boss").answer(desk.id, "Half", approved=True, arguments={"cents": 450})
     desk.as_user("bob").answer(desk.id, approved=True)
     assert 'By user:boss. With new values: {"cents": 450}' in bonnie("trace")
+    assert 'approved: Half — refund({"cents": 450})' in bonnie("trace")
     page = Console(desk.url, "ann").text(f"runs/{desk.id}")
     assert "cents=450 vote by user:ann edited by user:boss approved by user:bob" in page
     assert "The model had asked for: cents 900" in page

@@ -186,6 +186,8 @@ def _answer(tx: Transaction, run: RunRow | None, given: Input) -> Admitted:
             )
         decision = decision._replace(earlier_votes=others)
     row = inbox.prepare(tx, run, replace(given, text=decision.text), "answer", "queue")
+    if given.edit:
+        row.body["edited_to"] = given.edit.arguments  # for the trace
     lifecycle.resume(tx, run, decision, given.principal, row)
     return Admitted("answered", run.id, row.id)
 
