@@ -205,6 +205,13 @@ def test_a_cancel_leaves_no_fragment(chat):
     assert sorted(chat.ending()) == ["Cancellation is requested.", "Cancelled."]
 
 
+def test_erasing_its_person_takes_the_preview_away(chat):
+    chat.begin()
+    assert chat.bot.agent.erase(f"{chat.fake.name}:{chat.fake.users[0]}").runs
+    until(lambda: not chat.bot.read(previews.every))
+    assert "Half a" not in "".join(chat.fake.texts())  # a Telegram draft is no message, and fades by itself
+
+
 def test_a_failure_leaves_no_fragment(chat):
     chat.begin()
     chat.write(RuntimeError())

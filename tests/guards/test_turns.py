@@ -8,7 +8,7 @@ import pytest
 from guard_support import CARD, MAIL, NO_CARDS, Calls, Replies, Results, leaks, traced
 from support import events_until, until
 
-from bonnie import Guard, Principal, Subagent, ToolError, Usage, tool
+from bonnie import File, Guard, Principal, Subagent, ToolContext, ToolError, Usage, tool
 from bonnie.protocols import Reply
 from bonnie.testing import call, last_said, run_until_idle
 from bonnie.values import Message
@@ -163,6 +163,23 @@ def test_structured_output_is_what_the_guard_left_and_never_its_refusal(serve):
     body = {"text": "Who?", "output_schema": {"type": "object"}}
     assert api.ok("/runs", body)["output"] == {"to": "(mail)"}
     assert f"a guard declined it: {NO_CARDS}" in api.post("/runs", body).json()["error"]
+
+
+def test_an_escape_in_structured_output_hides_nothing_from_the_guard(serve):
+    written = r'{"to": "ada\u0040example.com", "rest": "\\u0040 \u0022 \u000a \/ \ud83d\ude00"}'
+    output = serve(written, guards=[Replies()]).say("Who?", output_schema={"type": "object"})["output"]
+    assert output == json.loads(written) | {"to": "(mail)"}
+
+
+def test_the_name_of_a_file_for_the_person_is_checked(make_agent):
+    def export(ctx: ToolContext) -> str:
+        for name in ("orders", MAIL, CARD):
+            ctx.attach(File(f"{name}.csv", "text/csv", b"tea,3"))
+        return "sent"
+
+    agent = make_agent(call("export"), "Here.", tools=[export], guards=[Replies()])
+    names = [file.filename for file in agent.at("desk").send("Export").files]
+    assert (names, leaks(agent)) == (["orders.csv", "file.csv", "file.csv"], [])
 
 
 def test_another_persons_steer_waits_for_a_turn_that_is_guarded_as_theirs(make_agent):

@@ -238,6 +238,30 @@ def test_content_is_sent_on_request_without_secrets_and_a_stop_flushes(gunicorn,
     assert SECRET.encode() not in receiver.raw
 
 
+def test_no_span_holds_what_a_guard_kept_out(gunicorn, receiver):
+    guard = """
+        from bonnie import Guard
+
+        class Discreet(Guard):
+            def on_message(self, run, principal, text):
+                return text.removeprefix("private ")
+
+            def on_tool_result(self, run, principal, name, text):
+                return text.replace("private", "checked")
+
+            def on_reply(self, run, principal, text):
+                return text.replace("private", "checked")
+    """
+    source = textwrap.dedent(guard) + app().replace("console=True", "guards=[Discreet()]")
+    asked = {"OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT": "true"}
+    api = gunicorn(source, "--threads", "4", env=asked).start(SECRET)
+    api.ok(f"/runs/{api.say('private look')['run_id']}", {"text": "Again"})
+    receiver.named("invoke_agent shop", 2)
+    history = receiver.named("chat small", 3)[2].of["gen_ai.input.messages"]
+    assert "checked shelf" in history and "A checked reply" in history
+    assert [span.name for span in receiver.spans if "private" in str(span.of)] == []
+
+
 def test_each_attempt_at_delivery_is_a_span_below_its_turn(gunicorn, receiver):
     with FakeSlack(rate=None) as slack:
         slack.connect(gunicorn(app(f"Slack(**{slack.settings!r})"), "--threads", "4").start().url)

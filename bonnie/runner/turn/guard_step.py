@@ -2,7 +2,10 @@
 
 import json
 import logging
+import mimetypes
+import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -18,9 +21,12 @@ from bonnie.store.records import DeclinedByGuard, ModelReply
 from bonnie.store.runs import RunRow
 from bonnie.store.transaction import Transaction
 from bonnie.tools.tool import ToolOutput
-from bonnie.values import ToolCall, Usage, new_id
+from bonnie.values import File, ToolCall, Usage, new_id
 
 log = logging.getLogger("bonnie")
+
+# JSON's escapes. Those of surrogates are left out, since one alone is no character.
+_ESCAPE = re.compile(r"\\(u(?![dD][89a-fA-F])[0-9a-fA-F]{4}|[\\/])")
 
 
 def check_reply(turn: Turn, reply: ModelReply) -> ModelReply:
@@ -29,7 +35,9 @@ def check_reply(turn: Turn, reply: ModelReply) -> ModelReply:
     if not guards.checks_replies:
         return reply
     check = partial(guards.check_reply, turn.run.view(), turn.transcript.origin.principal)
-    text, calls = check(reply.text), [_checked_question(turn, call, check) for call in reply.tool_calls]
+    is_data = turn.transcript.origin.output_schema is not None
+    text = check(_without_needless_escapes(reply.text) if is_data else reply.text)
+    calls = [_checked_question(turn, call, check) for call in reply.tool_calls]
     try:
         reasoning = check(reply.reasoning)
     except GuardDeclined:
@@ -42,6 +50,11 @@ def check_reply(turn: Turn, reply: ModelReply) -> ModelReply:
         reasoning=reasoning,
         opaque=reply.opaque if is_unchanged else None,  # it describes the reply as the provider sent it
     )
+
+
+def _without_needless_escapes(text: str) -> str:
+    """The same JSON, spelled as its reader will see it. A guard would not find a word that is escaped."""
+    return _ESCAPE.sub(lambda found: json.dumps(json.loads(f'"{found[0]}"'), ensure_ascii=False)[1:-1], text)
 
 
 def _checked_question(turn: Turn, call: ToolCall, check: Callable[[str], str]) -> ToolCall:
@@ -95,6 +108,16 @@ def check_result(turn: Turn, tool: str, output: ToolOutput) -> ToolOutput:
     except GuardDeclined as declined:
         text = f"The call ran, but its result is withheld. {declined}"  # or the model might run it again
         return ToolOutput(text, output.is_error, is_lost=output.is_lost, declined_by=declined.guard)
+
+
+def check_file_name(turn: Turn, file: File) -> File:
+    """The model may have chosen it. A guard's own words would make a poor name, so they are not used."""
+    guards, principal = turn.services.config.guards, turn.transcript.origin.principal
+    with suppress(GuardDeclined):
+        if guards.check_reply(turn.run.view(), principal, file.filename) == file.filename:
+            return file
+    ending = mimetypes.guess_extension(file.media_type.partition(";")[0]) or ""
+    return replace(file, filename=f"file{ending}")
 
 
 def require_budget(turn: Turn) -> None:

@@ -218,7 +218,8 @@ def _execute(turn: Turn, started: StartedCall, running: RunningCall, context: To
         output = guard_step.check_result(turn, call.name, output)
         output = execution.output = capped(output, turn.resolved.limits.result_bytes)
     if context._outgoing.files and not (output.is_error or output.declined_by):
-        output = replace(output, attached=tuple(context._outgoing.files))
+        files = tuple(guard_step.check_file_name(turn, file) for file in context._outgoing.files)
+        output = replace(output, attached=files)
     if started.record.call in turn.running or not context.cancelled:  # or else it was abandoned
         turn.emit(
             "tool_result", about | {"Result": output.text, "IsError": output.is_error, "Metadata": None}
