@@ -11,7 +11,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from statistics import median
 
@@ -25,6 +25,8 @@ from soak import KINDS
 from soak_replicas import ReplicaSoak
 from support import Gunicorn, until
 
+from bonnie.journal import Journal
+from bonnie.operations import transfer
 from bonnie.testing import FakeSlack
 
 APP = """
@@ -107,7 +109,10 @@ def compare(rates, least):
 def parked(cluster, options):
     """Parked runs, each with a pending follow-up, beside an empty journal"""
     urls = [cluster.url("empty"), cluster.url("parked")]
-    park_runs(urls[1], options.parked)
+    with tempfile.TemporaryDirectory() as folder:  # SQLite parks them far sooner
+        park_runs(Path(folder), options.parked)
+        with closing(Journal(Path(folder))) as source, closing(Journal(urls[1])) as target:
+            transfer.copy(source, target)
     cluster.sql("VACUUM ANALYZE")  # as autovacuum would have, over the time that so many runs take to come
     cluster.sql("CREATE EXTENSION pg_stat_statements")
     with serving(urls) as apis:

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from broker_support import nats_server
 from client_support import bonnie
+from databases import stored_bytes
 from support import BIN, Gunicorn, until
 
 from bonnie.cli.server import Server
@@ -42,7 +43,7 @@ def test_sighup_loads_code_and_env_again_and_sigterm_stops(serving):
     assert api.say("hi")["response"] == "the second new"
     server.process.terminate()
     assert server.process.wait(60) == 0
-    assert Path("data/journal.db").exists() and not Path(".bonnie").exists()
+    assert stored_bytes(Path("data")) and not Path(".bonnie").exists()
 
 
 def test_model_flag(serving):
@@ -116,4 +117,4 @@ def test_no_listener_takes_the_same_flags(tmp_path):
                 assert "stand-in" in bonnie("chat", "--nats", "desk", stdin="hi\n").stdout
             finally:
                 server.terminate()
-    assert (server.returncode, Path("data/journal.db").exists()) == (0, True)
+    assert (server.returncode, bool(stored_bytes(Path("data")))) == (0, True)

@@ -12,6 +12,8 @@ from pathlib import Path
 import pytest
 from support import events_until, until
 
+from bonnie.journal import Journal
+
 APP = """
     import os, time
     from pathlib import Path
@@ -55,8 +57,8 @@ def release(*names):
 
 
 def saved(sql):
-    with closing(sqlite3.connect("disk/journal/journal.db")) as db:
-        return [row[0] for row in db.execute(sql)]
+    with closing(Journal(Path("disk/journal"), create=False)) as journal, journal.read() as db:
+        return [row[0] for row in db.all(sql)]
 
 
 def test_standing_worker_resumes_when_it_gains_the_lock(gunicorn):
@@ -150,6 +152,7 @@ def on_a_small_disk(server):
 
 
 @pytest.mark.parametrize("fault", [failing_writes, full_disk])
+@pytest.mark.sqlite_only
 def test_failing_journal_refuses_holds_work_and_recovers(gunicorn, fault):
     server = gunicorn(APP, "--threads", "8")
     if fault is full_disk:
@@ -179,6 +182,7 @@ def foreign_lock():
         yield
 
 
+@pytest.mark.sqlite_only
 def test_short_foreign_lock_fails_nothing(gunicorn):
     api = gunicorn(APP, "--threads", "8").start()
     run_id = api.begin("work")
@@ -193,6 +197,7 @@ def test_short_foreign_lock_fails_nothing(gunicorn):
         assert "failed" not in [each.get("state") for each in events_until(events, "completed")]
 
 
+@pytest.mark.sqlite_only
 def test_long_foreign_lock_refuses_input_and_fails_no_run(gunicorn):
     source = APP + "    import bonnie.store.sqlite; bonnie.store.sqlite.BUSY_SECONDS = 0.1\n"
     server = gunicorn(source, "--threads", "8")

@@ -11,6 +11,7 @@ from pathlib import Path
 import crash_support
 import planted_faults
 import pytest
+from databases import stored_bytes
 from support import ROOT
 
 from bonnie import Bonnie, ConfigError, tool
@@ -41,7 +42,7 @@ def test_tool_wrongly_declared_safe_to_repeat_is_caught():
     with pytest.raises(BrokenPromise, match="the effect 'charge 7' happened 2 times") as caught:
         sweep(faulty_agent, saying("charge 7"))
     point, folder = re.search(r"only='(.+?)'.* are in (.+)", str(caught.value), re.DOTALL).groups()
-    assert (Path(folder) / "journal" / "journal.db").exists()
+    assert stored_bytes(Path(folder) / "journal")
     with pytest.raises(BrokenPromise, match="happened 2 times"):
         sweep(faulty_agent, saying("charge 7"), only=point)
     assert sweep(faulty_agent, saying("charge 7"), only=point.replace("before", "after")).kills == 1
@@ -108,6 +109,7 @@ def test_redelivery_that_runs_twice_is_caught():
         ),
     ],
 )
+@pytest.mark.sqlite_only
 def test_damaged_journal_is_caught(crash_server, damage, finding):
     server = crash_server(faulty_agent)
     server.wait(server.send("pay 1"))

@@ -52,7 +52,9 @@ def agent(journal, on_crash="ask", approval=False, **limits):
 
 
 def redeployed(journal, before, after):
-    return agent(journal, **(after if (journal / "journal.db").exists() else before))
+    has_lived = (mark := journal.with_name("deployed")).exists()
+    mark.touch()
+    return agent(journal, **(after if has_lived else before))
 
 
 def respond(server, run_id, text, by=""):

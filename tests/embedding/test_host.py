@@ -149,6 +149,7 @@ def test_logging_signals_and_config_are_left_alone():
     assert (ended.returncode, ended.stdout, ended.stderr) == (0, "", "")
 
 
+@pytest.mark.sqlite_only
 def test_the_hosts_pages_work_when_the_journal_cannot_be_opened(make_agent, tmp_path):
     (tmp_path / "journal").write_text("a file is in the way")
     host = host_of(make_agent(), TESTING=True)
