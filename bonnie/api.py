@@ -55,7 +55,7 @@ class Caller:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sent:
+class CallerMessage:
     """A message as a caller gives it."""
 
     text: str
@@ -137,7 +137,9 @@ class RunApi:
                     break
         return run.id, run.seq
 
-    def start(self, caller: Caller, sent: Sent, *, address: str = "", operation_id: str = "") -> Admitted:
+    def start(
+        self, caller: Caller, sent: CallerMessage, *, address: str = "", operation_id: str = ""
+    ) -> Admitted:
         key = ""
         if operation_id:
             who = caller.principal
@@ -156,12 +158,12 @@ class RunApi:
                 if (now and now.id) == (judged and judged.id):
                     return admit(tx, given, self.runtime.config.limits)
 
-    def send(self, caller: Caller, run_id: str, sent: Sent) -> Admitted:
+    def send(self, caller: Caller, run_id: str, sent: CallerMessage) -> Admitted:
         given = self._input(caller, sent, run_id=run_id)
         self._guard(caller, run_id, "send")
         return self.runtime.admit(given)
 
-    def _input(self, caller: Caller, sent: Sent, **place: Any) -> Input:
+    def _input(self, caller: Caller, sent: CallerMessage, **place: Any) -> Input:
         if not sent.text.strip() and not sent.files:
             raise BadRequest("text is blank.")
         if len(sent.files) > MAX_FILES or sum(len(file.data) for file in sent.files) > MAX_FILE_BYTES:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Generator, Sequence
 from typing import Literal
 
-from bonnie.api import MAX_PAGE, Caller, RunApi, Sent
+from bonnie.api import MAX_PAGE, Caller, CallerMessage, RunApi
 from bonnie.client.conversation import Draft, Info
 from bonnie.node import Node
 from bonnie.redaction import scrub
@@ -63,7 +63,7 @@ class LocalBackend:
         return (self._api.ensure if create else self._api.binding)(self._caller(), address)[0]
 
     def send(self, draft: Draft, *, wait: bool) -> Run:
-        sent = Sent(
+        sent = CallerMessage(
             text=draft.text,
             context=draft.context,
             turn_policy=draft.policy,

@@ -37,10 +37,10 @@ HostConnection = Callable[[], tuple[Client, asyncio.AbstractEventLoop]]
 class Connection:
     """A connection, until it is first lost. Nothing that was begun on one line goes on over the next."""
 
-    def __init__(self, nc: Client, loop: asyncio.AbstractEventLoop, *, has_leader: bool) -> None:
+    def __init__(self, nc: Client, loop: asyncio.AbstractEventLoop, *, is_owned: bool) -> None:
         self.nc, self.loop = nc, loop
         self.fault: Exception | None = None
-        self._is_owned = has_leader
+        self._is_owned = is_owned
         self._pid = os.getpid()
         self._reconnects = nc.stats["reconnects"]  # a host's connection may reconnect by itself
         self._closed = threading.Lock()  # taken once, by whichever thread closes it first
@@ -177,7 +177,7 @@ class Connector:
             return _borrow(self._host_connection)
         loop = shared.acquire()
         try:
-            return Connection(self._connect_to_any(loop), loop, has_leader=True)
+            return Connection(self._connect_to_any(loop), loop, is_owned=True)
         except BaseException:
             shared.release()
             raise
@@ -298,7 +298,7 @@ def _borrow(host_connection: HostConnection) -> Connection:
         raise BrokerUnavailable(f"The NATS connection= function raised {describe(error)}.") from None
     match given:
         case (Client() as nc, asyncio.AbstractEventLoop() as loop):
-            line = Connection(nc, loop, has_leader=False)
+            line = Connection(nc, loop, is_owned=False)
             line.require_up()
             return line
     raise ConfigError("The NATS connection= function must return (connection, its running event loop).")

@@ -28,7 +28,7 @@ class JournalMetrics(Collector):
         with self._journal.read() as db:
             metrics = [*self._turns(db), *self._backlogs(db), *self._waits(db)]
         has_leader = leader_answers(self._journal)
-        return [*metrics, GaugeMetricFamily("bonnie_owner_up", "1 if a process executes runs.", has_leader)]
+        return [*metrics, GaugeMetricFamily("bonnie_owner_up", "1 if a process leads.", has_leader)]
 
     def _turns(self, db: ReadTransaction) -> Iterator[Metric]:
         by_channel: defaultdict[str, list[Totals]] = defaultdict(list, {name: [] for name in self._channels})

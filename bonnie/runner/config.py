@@ -110,8 +110,17 @@ class RunnerConfig:
             raise TypeError(f"{result.__qualname__} is async. Give a plain function.")
         return result
 
+    @property
+    def is_fixed(self) -> bool:
+        """Whether `resolve_for_turn` runs none of the host's functions and asks no server for its tools."""
+        main = self.main
+        if callable(main.tools) or callable(main.instructions) or self.limits.for_turn:
+            return False
+        has_tool_sets = any(map(_is_tool_set, [*main.tools, *main.built_in]))
+        return isinstance(main.model, ChatModel) and not has_tool_sets
+
     def resolve_for_turn(self, subagent_path: str, run: Run, principal: Principal) -> TurnConfig:
-        """Runs the host's functions, so it is never called in a transaction."""
+        """Runs the host's functions, so it is called in a transaction only if `is_fixed`."""
         profile = self._profile(subagent_path, run, principal)
         entries = self._entries(profile, run, principal)
         self.tool_sets.update({id(each): each for each in entries if _is_tool_set(each)})

@@ -316,6 +316,12 @@ def read_records(db: ReadTransaction, run_id: str, after: int = 0, until: int = 
     return _select(db, "run_id = ? AND seq > ? AND seq <= ?", (run_id, after, until))
 
 
+def counted_after(db: ReadTransaction, run_id: str, seq: int) -> list[Record]:
+    """The records that a turn's totals are made of."""
+    where = "run_id = ? AND seq > ? AND type IN ('turn', 'reply', 'declined', 'result')"
+    return _select(db, where, (run_id, seq))
+
+
 def turn_marks(db: ReadTransaction, run_id: str, since: float) -> list[Record]:
     """The records that begin the run's turns, hold them up and end its questions, from a time on."""
     types = "'turn', 'vote', 'resume', 'cancel', 'deferred', 'timeout', 'late'"

@@ -150,7 +150,8 @@ class RunRow:
     def set_state(self, tx: Transaction, state: RunState, *, error: str = "", reason: str = "") -> None:
         self.state = state
         self.record(tx, StateChanged(state.value, error, reason))
-        nats_tasks.note_state(tx, self.id, self.seq)
+        if self.channel == "nats":
+            nats_tasks.note_state(tx, self.id, self.seq)
 
     def set_job(self, job: Job | None) -> None:
         """Also gives up the claim, so the thread that holds it stops at its next commit."""

@@ -16,9 +16,9 @@ from bonnie.store.records import (
     ReplyDiscarded,
     StateChanged,
     TurnBegan,
-    read_records,
+    counted_after,
 )
-from bonnie.store.transaction import ReadTransaction, Transaction, loads
+from bonnie.store.transaction import ReadTransaction, Transaction, dumps
 from bonnie.values import Usage
 
 ENDINGS = ("completed", "waiting", "failed", "cancelled")
@@ -49,6 +49,7 @@ class Totals(NamedTuple):
         )
 
 
+_IN_TURN = [dumps(StateChanged(state).to_json()) for state in ("running", "interrupted")]
 _COLUMNS = ", ".join(Totals._fields)
 _ADD = (
     f"INSERT INTO turn_totals ({_COLUMNS}) VALUES ({', '.join('?' * len(Totals._fields))})"
@@ -82,7 +83,7 @@ def _add(tx: Transaction, more: Totals) -> None:
 def _of_turn(tx: Transaction, channel: str, run_id: str, seq: int, state: str) -> Totals:
     """Cancelling a parked run ends no turn: it has no `turn` record, so only its calls count."""
     starts, spent, errors, declined = [], [], [], set()
-    for record in read_records(tx, run_id, _previous_rest(tx, run_id, seq), seq):
+    for record in counted_after(tx, run_id, _previous_rest(tx, run_id, seq)):
         match record.body:
             case TurnBegan():
                 starts.append(record.time)
@@ -100,12 +101,9 @@ def _of_turn(tx: Transaction, channel: str, run_id: str, seq: int, state: str) -
 
 def _previous_rest(db: ReadTransaction, run_id: str, seq: int) -> int:
     """The position of the last state record before `seq` that left the run outside a turn."""
-    while row := db.one(
-        "SELECT seq, data FROM records WHERE run_id = ? AND seq < ? AND type = 'state'"
+    row = db.one(
+        "SELECT seq FROM records WHERE run_id = ? AND seq < ? AND type = 'state' AND data NOT IN (?, ?)"
         " ORDER BY seq DESC LIMIT 1",
-        (run_id, seq),
-    ):
-        seq = int(row[0])
-        if loads(row[1])["state"] not in ("running", "interrupted"):
-            return seq
-    return 0
+        (run_id, seq, *_IN_TURN),
+    )
+    return int(row[0]) if row else 0

@@ -172,7 +172,7 @@ def test_an_age_has_a_unit_or_is_refused(text):
 
 
 def restore(tmp_path, backup):
-    """As docs/operations.md has it."""
+    """A backup is a whole journal, so it can also be put in place without `bonnie journal copy`."""
     (tmp_path / "journal").rename(tmp_path / "journal.old")
     (tmp_path / "journal").mkdir()
     shutil.copy(backup, tmp_path / "journal" / "journal.db")

@@ -12,7 +12,7 @@ from bonnie.runner.turn.decide import decide
 from bonnie.runner.turn.guard_step import with_charges
 from bonnie.runner.turn.spans import agent_span
 from bonnie.runner.turn.spending import with_unsaved_calls
-from bonnie.runner.turn.steps import Fail, SlowStep, Write
+from bonnie.runner.turn.steps import Fail, ResolveConfig, SlowStep, Write
 from bonnie.runner.turn.tool_step import abandon_running
 from bonnie.runner.turn.turn import Turn
 from bonnie.store import runs
@@ -108,6 +108,8 @@ def _take_claim(tx: Transaction, turn: Turn) -> RunRow | None:
     if turn.transcript.created_at != run.created_at:  # deleted, and begun again under the same ID
         turn.transcript = Transcript(run.id)
     turn.run, turn.claim, turn.spent_before = run, run.claim, run.spent_seconds
+    if turn.services.config.is_fixed and not run.subagent:  # nothing in it is slow, so it needs no step
+        ResolveConfig().perform(turn)
     return run
 
 

@@ -13,7 +13,7 @@ from typing import Any
 from flask import Response, request, url_for
 
 from bonnie import wire
-from bonnie.api import MAX_WAIT, Caller, Sent
+from bonnie.api import MAX_WAIT, Caller, CallerMessage
 from bonnie.auth import BRIDGE_KEY
 from bonnie.errors import BadRequest, Overloaded
 from bonnie.redaction import scrub
@@ -213,13 +213,13 @@ class RunViews:
             caller, partial(self._api.respond, run_id=run_id, answers=answers, question_id=question_id)
         )
 
-    def _sent(self, body: wire.MessageBody, **first_turn: str) -> Sent:
+    def _sent(self, body: wire.MessageBody, **first_turn: str) -> CallerMessage:
         bridge = request.environ.get(BRIDGE_KEY)
         claimed = None
         if body.auth and bridge is None and self._mount_context.access.authenticator is None:
             claim = json.loads(scrub(body.auth.model_dump_json()))
             claimed = Principal(**claim, verified=False)
-        return Sent(
+        return CallerMessage(
             text=body.text,
             context=body.context,
             turn_policy=body.turn_policy or (bridge.turn_policy if bridge else ""),

@@ -2,7 +2,7 @@
 
 from flask import request, url_for
 
-from bonnie.api import Caller, Sent
+from bonnie.api import Caller, CallerMessage
 from bonnie.errors import BadRequest, Conflict, RunNotWaiting
 from bonnie.operations import trace
 from bonnie.platforms import forms
@@ -73,6 +73,6 @@ class Actions:
         return way_back()
 
 
-def _message() -> Sent:
+def _message() -> CallerMessage:
     """`once` differs for each message that the page sends, so a form that is posted twice sends one."""
-    return Sent(text=field("text"), once=field("once"))
+    return CallerMessage(text=field("text"), once=field("once"))
