@@ -43,7 +43,7 @@ class Soak:
         self.folder, self.journal, self.slack, self.options = folder, journal, slack, options
         env = slack.env | {"PYTHONPATH": os.pathsep.join([str(HERE), str(HERE.parent)])}
         env |= {"SOAK_JOURNAL": str(journal), "SOAK_PLANT": options.plant}
-        arguments = ("-w", str(WORKERS), "--threads", "16")
+        arguments = ("-w", str(WORKERS), "--threads", "16", "--preload")  # so that a new worker boots quickly
         self.server = Gunicorn(folder, "from soak_app import app", *arguments, env=env)
         self.traffic = Traffic(folder, journal, self.server, slack, options.patience)
         self.findings, self.counts = self.traffic.findings, self.traffic.counts
@@ -54,7 +54,7 @@ class Soak:
         return path.read_text().split("\n")[:-1] if path.exists() else []
 
     def kill_one(self, chance):
-        time.sleep(chance.uniform(0.2, 1.2))
+        time.sleep(chance.uniform(0.2, 0.8))
         # On SQLite only the leader runs turns. On PostgreSQL all do, and a new leader waits out a lease.
         weights = [10, 85, 5] if self.options.postgres else [60, 20, 20]
         victim = chance.choices(["leader", "other worker", "whole server"], weights)[0]

@@ -94,3 +94,4 @@ agent._mount_context.runtime.services["soak"] = SimpleNamespace(
 )
 app = agent.create_app()
 note("booted", f"{os.getpid()}\n".encode())
+os.register_at_fork(after_in_child=lambda: note("booted", f"{os.getpid()}\n".encode()))  # with --preload

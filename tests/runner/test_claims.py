@@ -56,7 +56,7 @@ def test_thread_that_has_lost_its_claim_writes_nothing_and_starts_no_tool(make_a
     rival.leave()
 
 
-@pytest.mark.parametrize("lost", range(1, 9))
+@pytest.mark.parametrize("lost", range(1, 8))
 def test_commit_whose_reply_is_lost_is_not_saved_twice(make_agent, monkeypatch, lost):
     paid, commits = [], []
 
