@@ -29,7 +29,12 @@ _STARS = re.compile(
     r"|(?<=[/\\])\*{1,2}(?=[\w/\\]|\.\w)|(?<![^\W_])(?<!\*)\*(?=\.\w)|(?<=\.)\*(?=[A-Za-z0-9])"  # a pattern
     r"|(?<=\s)\*(?=/)"  # the end of a comment
 )
-_TERM = re.compile(rf"(?:[A-Za-z0-9_/.:*^+=()-]|\\[._]*(?:(?=\w)[{CJK}])*)+")
+# LaTeX, as in `\(x^2\)` and `\[ x^2 \]`.
+FORMULA = r"\\\((?:(?!\\[()])[^\n`])*\\\)|\\\[(?:(?!\\[\[\]])[^\n`])*\\\]"
+_ESCAPED_BRACKET = r"\\[()\[\]]"
+_FORMULA_ENDS = {"\\[": "\\]", "$$": "$$"}
+_MAX_FORMULA_LINES = 60
+_TERM = re.compile(rf"(?:{FORMULA}|{_ESCAPED_BRACKET}|[A-Za-z0-9_/.:*^+=()-]|\\[._]*(?:(?=\w)[{CJK}])*)+")
 _READ_AS_MARKUP = re.compile(r"\\(?=[^\w\s]|_)|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])|\*")
 _HAS_CJK = re.compile(f"[{CJK}]")
 
@@ -39,6 +44,7 @@ def positions(text: str) -> set[int]:
     found = {at for match in _STARS.finditer(text) for at in range(*match.span())}
     spans = [(url, "\\*_~") for url in re.finditer(URL, text)]
     spans += [(path, "\\") for path in _WINDOWS_PATH.finditer(text)]
+    spans += [(formula, "\\*_~[") for formula in re.finditer(f"{FORMULA}|{_ESCAPED_BRACKET}", text)]
     found |= {index.start() for index in re.finditer(INDEX, text)}
     for word in _WORD.finditer(text):
         if "_" in word[0] and _PATH_OR_NAME.search(word[0]):
@@ -70,7 +76,9 @@ def plugin(parser: "MarkdownIt") -> None:
     """Have the parser keep those marks, and read bold text in languages that use no spaces."""
     parser.inline.ruler.before("escape", "literal", _keep_literal)
     parser.inline.ruler.before("emphasis", "cjk_emphasis", _cjk_emphasis)
-    parser.block.ruler.at("blockquote", _quote, {"alt": ["paragraph", "reference", "blockquote", "list"]})
+    interrupted = ["paragraph", "reference", "blockquote", "list"]
+    parser.block.ruler.at("blockquote", _quote, {"alt": interrupted})
+    parser.block.ruler.before("fence", "formula", _formula, {"alt": interrupted})
     parser.disable("entity")
 
 
@@ -80,6 +88,26 @@ def _quote(state: "StateBlock", start: int, end: int, silent: bool) -> bool:
 
     is_comparison = state.src.startswith(">=", state.bMarks[start] + state.tShift[start])
     return not is_comparison and blockquote(state, start, end, silent)
+
+
+def _formula(state: "StateBlock", start: int, end: int, silent: bool) -> bool:
+    """LaTeX on lines of its own, where a lone `=` would make a heading, and a leading `-` a bullet."""
+
+    def line(at: int) -> str:
+        return state.src[state.bMarks[at] + state.tShift[at] : state.eMarks[at]].rstrip()
+
+    if line(start) not in _FORMULA_ENDS or state.is_code_block(start):
+        return False
+    for last in range(start + 1, min(end, start + _MAX_FORMULA_LINES)):
+        if line(last) in ("", "\\[") or "`" in line(last) or state.sCount[last] < state.blkIndent:
+            break
+        if line(last) == _FORMULA_ENDS[line(start)]:
+            if not silent:
+                token = state.push("formula", "", 0)
+                token.content = state.getLines(start, last + 1, state.sCount[start], False)
+                token.markup, token.map, state.line = line(start), [start, last + 1], last + 1
+            return True
+    return False
 
 
 def _keep_literal(state: "StateInline", silent: bool) -> bool:

@@ -27,7 +27,11 @@ _LIVE += rf"|{literals.INDEX}|(?<![^\n])(?=>=)|{_STOPS}(?=\*\*\w)|(?<=\w)\*\*(?=
 _CODE_SPAN = r"(?<![`\\])(`{1,8})(?!`)[^\n]{1,1000}?(?<!`)\2(?!`)"
 _LIVE_ANYWHERE = re.compile(_LIVE)
 _LIVE_IN_PROSE = re.compile(f"({_CODE_SPAN}|{_URL})|{_LIVE}")
-_NOT_PROSE = re.compile(rf"{_CODE_SPAN.replace('2', '1')}|{literals.URL}|\]\([^\s)]*\)|<[^\s<>]*>")
+_NOT_PROSE = re.compile(
+    rf"{_CODE_SPAN.replace('2', '1')}|{literals.URL}|\]\([^\s)]*\)|<[^\s<>]*>"
+    f"|(?P<formula>{literals.FORMULA})"  # matched only so that nothing inside it is taken for a link
+)
+_NOT_A_CELLS_PROSE = re.compile(rf"{_NOT_PROSE.pattern}|\\?\|")
 # Slack formats what stands between two marks, and has no way to escape one.
 _SLACK_OPENING = re.compile(r"(?<![^\W_])[*_~](?=\S)")
 _HAS_MARKUP = re.compile(r"[^\w ,.?!:;'\"()/%$-]|_|^\W|^\d+[.)]| $")
@@ -58,7 +62,7 @@ def without_mentions(text: str) -> str:
 
 def inert_markdown(markdown: str) -> str:
     """Markdown as it was written, but with no mention, HTML or image that loads by itself."""
-    markdown = _with_literals_as_code(markdown)
+    markdown = _with_literals_as_code(markdown, for_github=True)
     if not _LIVE_ANYWHERE.search(markdown):
         return markdown
     tokens, lines = _parse(markdown, as_github=True), markdown.split("\n")
@@ -74,20 +78,29 @@ def inert_markdown(markdown: str) -> str:
     return _LIVE_ANYWHERE.sub(_defused, markdown) if tokens is None or _has_live(tokens) else defused
 
 
-def _with_literals_as_code(markdown: str) -> str:
-    if not literals.positions(markdown):
+def _with_literals_as_code(markdown: str, *, for_github: bool = False) -> str:
+    """GitHub, unlike Discord, shows tables and formulas between `$$` itself."""
+    if not literals.positions(markdown) and "$$" not in markdown:
         return markdown
-    lines = markdown.split("\n")
+    lines = re.split(r"\r\n?|\n", markdown)  # as the parser counts them
     for token in _parse(markdown) or ():
-        if token.type in ("paragraph_open", "heading_open") and token.map:
-            first, end = token.map
+        first, end = token.map or (0, 0)
+        if token.type in ("paragraph_open", "heading_open"):
             lines[first:end] = _outside(_NOT_PROSE, "\n".join(lines[first:end]), literals.as_code).split("\n")
+        elif token.type == "tr_open" and for_github:
+            lines[first] = _outside(_NOT_A_CELLS_PROSE, lines[first], literals.as_code)
+        elif token.type == "formula" and not (for_github and token.markup == "$$"):
+            lead = lines[first].partition(token.markup)[0]  # of the list or the quote that holds it
+            indent = re.sub(r"[^\s>]", " ", lead)
+            lines[first] = f"{lead}```\n{indent}{token.markup}"
+            lines[end - 1] += f"\n{indent}```"
     return "\n".join(lines)
 
 
 def _outside(spared: re.Pattern[str], text: str, change: Callable[[str], str]) -> str:
     """Change the text between the matches, unless a lone backtick leaves in doubt what is code."""
-    edges = [0, *(edge for match in spared.finditer(text) for edge in match.span()), len(text)]
+    spans = (match.span() for match in spared.finditer(text) if not match["formula"])
+    edges = [0, *(edge for span in spans for edge in span), len(text)]
     pieces = [text[start:end] for start, end in pairwise(edges)]
     if not any("`" in piece for piece in pieces[::2]):
         pieces[::2] = map(change, pieces[::2])

@@ -38,6 +38,9 @@ PIECES = [
     *(
         "\n| a | b |\n|-|-|\n",
         "https://a.example/",
+        "\n\\[\n",
+        "\n\\]\n",
+        "\n$$\n",
         "<!channel>",
         "<@U1>",
         "@org/team",
@@ -106,6 +109,10 @@ terms = st.one_of(
             "src/**/*.js",
             "__main__",
             "\\d+\\.\\d+",
+            "\\(x\\)",
+            "\\( a^* \\, b^* = \\{1\\} \\)",
+            "\\[ f[i](x) = 5\\% \\]",
+            "\\(",
             "价格*数量*折扣",
             "周五休息。",
         ]
@@ -178,6 +185,25 @@ def test_standard_markdown_shows_cjk_bold_and_a_comparison():
     )
     assert shown == "<p><strong>提醒：</strong>周五是<strong>「假日」</strong>吗\n&gt;= 5</p>\n"
     assert markup.slack_mrkdwn("x\n>= 5") == markup.telegram_html("x\n>= 5") == "x\n&gt;= 5"
+
+
+def test_a_formula_on_lines_of_its_own_becomes_code():
+    formula = "\\[\na\n=\nb\n- c \\\\\n\\]"
+    assert markup.slack_mrkdwn(f"So:\n{formula}") == f"So:\n\n```\n{formula}\n```"
+    assert markup.telegram_html(formula) == f"<pre>{formula}</pre>"
+    dollars = "$$\na*b\n=\nc\n$$"
+    assert markup.slack_mrkdwn(dollars) == markup.discord_markdown(dollars) == f"```\n{dollars}\n```"
+    assert markup.inert_markdown(dollars) == dollars
+    for render in (markup.discord_markdown, markup.inert_markdown):
+        for first, later in (("", ""), ("1. ", "   "), ("> ", "> ")):
+            tokens = MarkdownIt().parse(render(first + formula.replace("\n", f"\n{later}")))
+            assert [token.content for token in tokens if token.content] == [f"{formula}\n"]
+
+
+def test_a_table_on_github_keeps_its_paths_and_sums():
+    rendered = markup.inert_markdown("a|b\n-|-\nC:\\work\\.config|2*3*4 \\| x")
+    shown = shown_by_telegram(MarkdownIt().enable("table").render(rendered))
+    assert list(filter(None, shown.split("\n"))) == ["a", "b", "C:\\work\\.config", "2*3*4 | x"]
 
 
 def test_discord_gets_a_table_as_code():
