@@ -57,7 +57,7 @@ def _endpoint(url: str, channel: Channel) -> str:
 @click.option("--socket-mode", is_flag=True, help="For Slack(socket_mode=True), which needs no URL.")
 def slack(url: str, name: str, socket_mode: bool) -> None:
     """Print the app's manifest."""
-    from bonnie.platforms.slack.api import SCOPES
+    from bonnie.platforms.slack.api import GROUPS_SCOPE, SCOPES
     from bonnie.views.slack import Slack
 
     channel = _channel(Slack())
@@ -72,7 +72,7 @@ def slack(url: str, name: str, socket_mode: bool) -> None:
             "app_home": {"messages_tab_enabled": True, "messages_tab_read_only_enabled": False},
             "slash_commands": [command | drop_empty(url=endpoint and f"{endpoint}/cancel")],
         },
-        "oauth_config": {"scopes": {"bot": SCOPES}},
+        "oauth_config": {"scopes": {"bot": [*SCOPES, GROUPS_SCOPE]}},
         "settings": {
             "event_subscriptions": drop_empty(request_url=endpoint, bot_events=events),
             "interactivity": drop_empty(is_enabled=True, request_url=endpoint and f"{endpoint}/interactive"),

@@ -121,6 +121,7 @@ class Platform:
     previews: Previews | None = None  # set if it can show a reply while that is written
     stream = False  # and whether it does
     answer_prefix = ""  # what a person types ahead of an answer
+    look_up_seconds: float | None = None  # the longest wait for `is_member`, if a press needs a quick reply
     activity_seconds = 0.0  # how often `show_activity` is repeated; 0 for never shown
 
     def is_thread(self, target: str) -> bool:

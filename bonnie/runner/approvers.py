@@ -6,6 +6,7 @@ All of it runs the host's code or calls a platform, so none of it runs inside a 
 import json
 import logging
 from collections.abc import Iterable
+from concurrent.futures import Future, wait
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from bonnie.runner.state.transcript import Origin, Transcript
 from bonnie.store import runs
 from bonnie.store.records import Question
 from bonnie.store.runs import RunRow
-from bonnie.threads import Stop, spawn
+from bonnie.threads import NoThread, Stop, spawn
 from bonnie.tools.arguments import portable_name
 from bonnie.tools.tool import Approval, Tool
 from bonnie.values import Edit, Input, Json, Membership, Principal, group_channel
@@ -150,18 +151,42 @@ def _approval_now(runtime: Runtime, asked: _AskedCall) -> Approval | None:
 
 
 def _look_up(runtime: Runtime, principal: Principal, asked: Iterable[Question]) -> Membership:
-    groups, failures = [], []
+    named = sorted({group for question in asked for group in questions.groups_of(question, principal)})
     channel = runtime.config.sources.get(principal.authenticator)
-    for group in sorted({group for question in asked for group in questions.groups_of(question, principal)}):
+    if not isinstance(channel, Platform):
+        return Membership(
+            [], [(group, f"No {principal.authenticator} channel is mounted.") for group in named]
+        )
+    answers = {group: _ask_platform(channel, group, principal) for group in named}
+    wait(answers.values(), channel.look_up_seconds)
+    groups, failures = [], []
+    for group, answer in answers.items():
         try:
-            if not isinstance(channel, Platform):
-                raise BonnieError(f"No {principal.authenticator} channel is mounted.")
-            if channel.is_member(group.partition(":")[2], principal):
+            if not answer.done():
+                raise BonnieError("The platform did not answer in time.")
+            if answer.result():
                 groups.append(group)
-        except BonnieError as error:
+        except (BonnieError, NoThread) as error:
             log.warning("The group %s could not be looked up: %s", group, error)
             failures.append((group, str(error)))
     return Membership(groups, failures)
+
+
+def _ask_platform(channel: Platform, group: str, principal: Principal) -> Future[bool]:
+    """On a thread of its own, so that the caller can stop waiting."""
+    answer: Future[bool] = Future()
+
+    def ask() -> None:
+        try:
+            answer.set_result(channel.is_member(group.partition(":")[2], principal))
+        except Exception as error:
+            answer.set_exception(error)
+
+    try:
+        spawn("group-look-up", ask)
+    except NoThread as error:
+        answer.set_exception(error)
+    return answer
 
 
 class Refresher:

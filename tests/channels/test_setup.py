@@ -33,7 +33,9 @@ def test_slacks_manifest_needs_no_credentials():
     assert manifest["settings"]["event_subscriptions"]["request_url"] == endpoint
     assert manifest["settings"]["interactivity"]["request_url"] == f"{endpoint}/interactive"
     assert manifest["features"]["slash_commands"][0]["url"] == f"{endpoint}/cancel"
-    assert {"chat:write", "files:read"} < set(manifest["oauth_config"]["scopes"]["bot"])
+    assert {"chat:write", "files:read", "files:write", "usergroups:read"} < set(
+        manifest["oauth_config"]["scopes"]["bot"]
+    )
 
 
 def test_slacks_manifest_for_socket_mode_has_no_url():

@@ -6,6 +6,7 @@ from support import until
 
 from bonnie import Approval, Destination, Principal, tool
 from bonnie.errors import Forbidden
+from bonnie.platforms.slack.api import SlackPlatform
 from bonnie.runner.state import typed_answers
 from bonnie.testing import call
 
@@ -73,6 +74,26 @@ def test_a_failed_look_up_admits_nobody_and_says_so(fake, ask, done, how):
     fake.groups, fake.groups_fail = groups, False
     approve(bot, fake, question, fake.users[1])
     assert len(done) == 1 and "re: approve" not in told(fake)
+
+
+@pytest.mark.parametrize("fake", ["slack"], indirect=True)
+def test_a_slow_look_up_does_not_hold_up_the_acknowledgement(fake, ask, done, monkeypatch):
+    bot, question = ask(approvers=[fake.group(fake.users[1])])
+    answer = fake.answer
+
+    def answer_late(request):
+        if "usergroups" in request.path:
+            fake.lock.wait_for(lambda: fake.private, 30)
+        return answer(request)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(SlackPlatform, "look_up_seconds", 0.05)
+        patch.setattr(fake, "answer", answer_late)
+        approve(bot, fake, question, fake.users[1])
+        until(lambda: "did not answer in time" in told(fake))
+    assert done == []
+    approve(bot, fake, question, fake.users[1])
+    assert len(done) == 1
 
 
 @pytest.mark.parametrize("fake", ["discord"], indirect=True)

@@ -63,6 +63,7 @@ class DiscordPlatform(Platform):
     target_example = "a channel's or a thread's numeric ID"
     has_buttons = has_forms = can_edit = drops_repeats = True
     max_file_bytes = 10 * 2**20
+    look_up_seconds = 2.0  # a press must be acknowledged in three
     activity_seconds = 8.0  # typing lasts ten
 
     api_url: str

@@ -42,6 +42,7 @@ SCOPES = (
     "mpim:history",
     "reactions:write",
 )
+GROUPS_SCOPE = "usergroups:read"  # only for approvers, so an app without it is not at fault
 POST_EVENT = "bonnie_post"  # the metadata by which a post is found again
 PAGES = 10
 TIMED_OUT_SECONDS = 30  # for Slack to finish a call that Bonnie has given up on
@@ -73,6 +74,7 @@ class SlackPlatform(Platform):
     )
     opens_threads = has_buttons = has_forms = can_edit = True
     max_file_bytes = 2**30
+    look_up_seconds = 2.0  # a press must be acknowledged in three
     activity_seconds = 90.0  # a status lasts two minutes
 
     api_url: str
@@ -137,7 +139,7 @@ class SlackPlatform(Platform):
             listed = self.method("usergroups.users.list", http_verb="GET", params=query)
         except Refused as error:
             if error.cause == "missing_scope":
-                raise Refused("The Slack app needs the scope usergroups:read.") from None
+                raise Refused(f"The Slack app needs the scope {GROUPS_SCOPE}.") from None
             raise
         return any(user.id == principal.id for user in listed["users"].items)
 
