@@ -145,6 +145,14 @@ def test_a_reply_to_a_file_brings_the_file(fake, start, is_the_bots):
 
 
 @on("telegram")
+def test_a_reply_says_whose_words_it_answers(fake, start):
+    bot = start(fake, "ok")
+    earlier = {"message_id": 1, "from": {"id": 9, "first_name": "Dana"}, "text": "Close my account"}
+    fake.say("do it", fields={"reply_to_message": earlier})
+    assert "by Dana, which reads: Close my account" in seen(bot)
+
+
+@on("telegram")
 @pytest.mark.parametrize("captioned", [0, 1, 2])
 def test_a_whole_album_comes_with_the_caption_that_asks(fake, start, captioned):
     bot = start(fake)

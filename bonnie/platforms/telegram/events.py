@@ -66,7 +66,10 @@ def message(update: Payload, bot: Bot) -> Heard | Ignored:
     replied = telegram_content.read(earlier or said["external_reply"])
     # The model knows what it wrote, but has never seen a file that a tool attached.
     quoted = (said["quote"]["text"].text or ("" if is_reply else replied.text))[:4096]
-    context = [f"This replies to an earlier message, which reads: {quoted}"] if quoted else []
+    writer = "sender_chat" if earlier["sender_chat"] else "sender_user"  # a channel's `from` is a stand-in
+    origin = Payload({writer: (earlier["sender_chat"] or earlier["from"]).value})
+    author = "you" if is_reply else telegram_content.author(said["external_reply"]["origin"] or origin)
+    context = [f"This replies to an earlier message by {author}, which reads: {quoted}"] if quoted else []
     context += [f"{file['name']} is from the earlier message that this replies to." for file in replied.files]
     return Heard(
         id=f"{bot.id}:{chat['id'].id}:{number}" if number else "",
