@@ -367,9 +367,9 @@ class _Served:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Served) and other._node is self._node
 
-    def boot(self, threads: int) -> None:
+    def boot(self, threads: int, *, is_replacement: bool) -> None:
         streams.places.server_threads = threads
-        self._node.start()
+        self._node.start(is_replacement=is_replacement)
         agent = self._agent
         if agent._mount_context.has_console and agent._app and "bonnie.standalone" in agent._app.extensions:
             log.info("The console is at /bonnie/console/.")

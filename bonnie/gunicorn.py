@@ -30,7 +30,7 @@ SETTINGS = {
 
 
 class Served(Protocol):
-    def boot(self, threads: int) -> None: ...
+    def boot(self, threads: int, *, is_replacement: bool) -> None: ...
     def begin_stop(self) -> None: ...
     def stop(self, seconds: float | None = None) -> bool: ...
 
@@ -110,7 +110,8 @@ def _boot(worker: Any) -> None:
     if _tunes_worker:
         gc.freeze()  # what was imported stays, so the collector need not walk it again
     for served in _served:
-        served.boot(threads)
+        # The master numbers its workers, and stops altogether if any of them fails to boot.
+        served.boot(threads, is_replacement=worker.age > worker.cfg.workers)
     spawn("watch", lambda: _watch(worker, keep_alive=not is_threaded))
 
 

@@ -44,6 +44,10 @@ class Journal:
         """Create or migrate the tables. Raises `ConfigError` if the journal cannot be used."""
         self.backend.open()
 
+    def open_or_keep_trying(self) -> None:
+        """As `open`, but a database server that cannot be used counts as away, and each use tries again."""
+        self.open() if isinstance(self.backend, SqliteBackend) else self.backend.open_or_keep_trying()
+
     def close(self) -> None:
         """Close the connections that are not in use. The next use opens new ones."""
         self.backend.close()

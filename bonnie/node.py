@@ -50,9 +50,10 @@ class Node:
         self._runtime.bus.reset()
         self._runtime.bus.relay = partial(notify_once, self._journal)
 
-    def start(self) -> None:
+    def start(self, *, is_replacement: bool = False) -> None:
+        """A worker that replaces another in a running server starts even while the database is away."""
         start_exporting()
-        self._journal.open()
+        self._journal.open_or_keep_trying() if is_replacement else self._journal.open()
         with self._mutex:
             self.is_started = True
             self._runtime.stopping.clear()

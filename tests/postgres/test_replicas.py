@@ -232,6 +232,18 @@ def test_while_the_database_is_away_nothing_is_acknowledged_and_nothing_lost(
     assert len(api.ok("/runs")["runs"]) == len(gate.calls) == 1
 
 
+def test_a_worker_that_boots_while_the_database_is_away_waits_for_it(replica, postgres, proxy):
+    server = replica(postgres.url(port=proxy.port))
+    proxy.cut()
+    server.process.send_signal(signal.SIGHUP)
+    until(lambda: "Bonnie keeps trying" in server.log and "Worker exiting" in server.log)
+    for refused in (server.api.post("/runs", {"text": "refund"}), server.api.get("/health")):
+        assert (refused.status_code, "Retry-After" in refused.headers) == (503, True)
+    proxy.mend()
+    until(lambda: server.api.get("/health").status_code == 200)
+    assert server.api.say("refund")["state"] == "waiting"
+
+
 def test_an_outage_longer_than_the_lease_takes_no_run_from_a_live_replica(serve, replica):
     with Cluster() as cluster:
         other = replica(url := cluster.url(lease_seconds=6))

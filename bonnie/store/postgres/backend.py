@@ -1,6 +1,7 @@
 """A journal in one schema of a PostgreSQL database."""
 
 import atexit
+import logging
 import os
 import threading
 import time
@@ -20,6 +21,8 @@ from bonnie.store.postgres.transaction import NOW, ConcurrentTransaction, Statem
 from bonnie.store.postgres.url import parse
 from bonnie.store.transaction import ReadTransaction, Transaction
 
+log = logging.getLogger("bonnie")
+
 LOCK_SECONDS = 10  # how long a writer waits for a lock
 # The server ends a transaction that is silent for longer, so that a frozen process keeps no lock.
 IDLE_WRITE_SECONDS, IDLE_READ_SECONDS = 5, 120
@@ -34,6 +37,7 @@ class PostgresBackend:
         self.name = self.url.name
         self.id = ""  # the journal's own, known once it has been opened
         self._create = create
+        self._keeps_trying = False
         self._lock_key = journal_lock(self.url.schema)
         self._reset()
         _backends.add(self)
@@ -49,8 +53,20 @@ class PostgresBackend:
         self._sole_writer = threading.Semaphore(1)
 
     def open(self) -> None:
-        with self._opening:
-            self.id = self.id or schema.prepare(self.url, create=self._create)
+        if self._keeps_trying and not self.id and self._opening.locked():
+            raise _not_open()  # requests must not queue up for a connection that hangs
+        try:
+            with self._opening:
+                self.id = self.id or schema.prepare(self.url, create=self._create)
+        except ConfigError as error:
+            raise (_not_open() if self._keeps_trying else error) from None
+
+    def open_or_keep_trying(self) -> None:
+        try:
+            self.open()
+        except ConfigError as error:
+            log.warning("%s Bonnie keeps trying.", error)
+            self._keeps_trying = True
 
     def close(self) -> None:
         self.pool.close()
@@ -60,7 +76,7 @@ class PostgresBackend:
         try:
             self.open()
         except ConfigError:
-            raise JournalUnavailable("The journal cannot be opened. The server's log says why.") from None
+            raise _not_open() from None
         with self.read() as db:
             if db.one("SELECT pg_is_in_recovery()")[0]:
                 raise JournalUnavailable("The journal's database is a standby, which cannot be written.")
@@ -176,6 +192,10 @@ def _commit(connection: Connection) -> str:
             raise
         return receipt
     return ""
+
+
+def _not_open() -> JournalUnavailable:
+    return JournalUnavailable("The journal cannot be opened. The server's log says why.")
 
 
 def _not_leader() -> JournalUnavailable:
