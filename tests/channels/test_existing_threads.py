@@ -1,10 +1,14 @@
 """Work that code starts in a conversation that is there already."""
 
+import threading
+
 import pytest
 from chat_support import echo
 from support import until
 
 from bonnie import Destination, Schedule, Subagent, ToolContext
+from bonnie.errors import JournalUnavailable
+from bonnie.journal import Journal
 from bonnie.testing import call
 
 on_slack = pytest.mark.parametrize("fake", ["slack"], indirect=True)
@@ -39,6 +43,20 @@ def test_a_hand_off_to_a_tool_s_destination_carries_its_conversation_on(
     bot.settle()
     assert fake.texts(target) == fake.texts() and fake.texts()[1:] == ["re: It shipped"]
     assert "Tell me when it ships" in bot.heard
+
+
+@on_slack
+def test_a_journal_that_cannot_be_read_after_a_call_s_start_fails_no_turn(fake, start, where, monkeypatch):
+    def read(journal, usual=Journal.read):
+        if threading.current_thread().name == "bonnie-turn":
+            raise JournalUnavailable("The database is away.")
+        return usual(journal)
+
+    monkeypatch.setattr(Journal, "read", read)
+    bot = start(fake, call("where"), "Done", tools=[where])
+    fake.say("Note it")
+    bot.settle()
+    assert fake.texts() == ["Done"]
 
 
 @on_slack

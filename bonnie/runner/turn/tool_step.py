@@ -180,17 +180,13 @@ def _context(turn: Turn, call: StartedCall, stop: Stop) -> ToolContext:
     channel = ChannelName(turn.channel)
     channel.source = turn.services.config.sources.get(channel)
     channel.destination = replies.destination(run.reply_to[0]) if run.reply_to else None
-    destination = None
-    if turn.services.config.sources:  # without a chat channel there is none, and no need to look
-        with turn.services.journal.read() as db:
-            destination = replies.chat_place(db, run)
     identity = f"{run.id}\0{call.open_call.reply_seq}\0{call.record.call}"
     idempotency_key = hashlib.sha256(identity.encode()).hexdigest()[:32]
     return ToolContext(
         run_id=run.id,
         address=run.address,
         channel=channel,
-        destination=destination,
+        destination=turn.chat_place,
         principal=origin.principal,
         approved_by=call.approved_by,
         task_id=origin.task_id,

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from bonnie.journal import Journal, Member
 from bonnie.runner.config import RunnerConfig, TurnConfig
 from bonnie.runner.events.bus import EventBus
+from bonnie.runner.state import replies
 from bonnie.runner.state.transcript import Transcript
 from bonnie.runner.turn.output import CheckedOutput
 from bonnie.runner.turn.state import CheckedCall, TurnState
@@ -16,7 +17,7 @@ from bonnie.store.quotas import Meter
 from bonnie.store.runs import RunRow
 from bonnie.store.transaction import Transaction
 from bonnie.threads import Stop, Wakeup
-from bonnie.values import Json, Principal, Usage
+from bonnie.values import Destination, Json, Principal, Usage
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Turn:
         self.checked_calls: dict[str, CheckedCall] = {}
         self.checked_outputs: dict[str, CheckedOutput] = {}
         self.running: dict[str, RunningCall] = {}
+        self.chat_place: Destination | None = None  # for the tools' context
         self.unsaved_calls: list[Usage] = []  # the model calls of the step under way
         self.draft: list[str] = []  # what has been streamed of the reply that is being written
         self.budgets: list[Meter] = []  # that its model calls count against
@@ -119,6 +121,9 @@ class Turn:
             state.refused_tools = services.tool_threads.refused_tools()
             if any(call.timed_out for call in state.open_calls):
                 state.live_members = services.journal.live_members(tx)
+            # Read now, so that nothing waits for the journal between a call's saved start and its tool.
+            if services.config.sources and not self.running:
+                self.chat_place = replies.chat_place(tx, run)
             return state
         state.limit_reached = self._limit_reached(run)
         state.steers = self._steers(tx, run)
