@@ -155,6 +155,29 @@ def test_a_turn_outlasts_a_broker_restart(start, plain, results, broker):
     assert take(results)["response"] == "Done."
 
 
+@pytest.mark.slow
+def test_a_leader_that_loses_its_lease_joins_again_while_a_tasks_tool_runs(start, plain, monkeypatch):
+    began, may_end = threading.Event(), threading.Event()
+
+    def slow() -> str:
+        began.set()
+        return str(may_end.wait(60))
+
+    agent = start(
+        lambda prompt: call("slow") if prompt.messages[-1].text == "slow" else "Done.", tools=[slow]
+    )
+    plain.publish("tasks", {"task_id": "t", "text": "slow"})
+    assert began.wait(30)
+    runtime = agent._mount_context.runtime
+    lost = runtime.executor
+    monkeypatch.setattr(lost._services.member, "is_alive", lambda: False)
+    try:
+        until(lambda: runtime.executor is not lost)
+        assert agent.at("other").send("hi").response == "Done."
+    finally:
+        may_end.set()
+
+
 def test_after_a_restart_the_run_goes_on_and_its_result_stays_in_the_journal(start, plain, results):
     agent = start(threading.Event())
     plain.publish("tasks", {"task_id": "t", "text": "hi"})

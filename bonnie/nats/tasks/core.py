@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from nats.aio.msg import Msg
 
-from bonnie.errors import Declined, Unavailable
+from bonnie.errors import Declined, JournalUnavailable, Unavailable
 from bonnie.nats.connection import Connection
 from bonnie.nats.loop import shared
 from bonnie.nats.tasks import late_results, messages
@@ -127,9 +127,14 @@ class CoreTasks:
 
     def _outcome(self, admitted: Admitted) -> Run:
         def is_abandoned() -> bool:
-            return self._is_stopped() and not self._runtime.is_executing(admitted.run_id)
+            # A node that has only lost its lease cannot hand over the lead or join again until this ends.
+            is_owed = self._runtime.stopping.is_set() and self._runtime.is_executing(admitted.run_id)
+            return self._is_stopped() and not is_owed
 
-        return self._runtime.wait(admitted.run_id, admitted.input_id, abandoned=is_abandoned)
+        try:
+            return self._runtime.wait(admitted.run_id, admitted.input_id, abandoned=is_abandoned)
+        except JournalUnavailable:  # the task is saved and will go on, so an error would be untrue
+            return Run(admitted.run_id, "interrupted")
 
     def _admit(self, incoming: Incoming, message: Msg) -> Admitted:
         address = f"nats/{incoming.task_id}"
