@@ -154,7 +154,7 @@ class RunApi:
             given = self.runtime.input_guards.check(given)
             with self.journal.transaction(concurrent=True) as tx:
                 # The rule judged one run; the message must not reach another that took its place.
-                now = runs.at(tx, given.address)
+                now = runs.at(tx, given.address) if given.address else None
                 if (now and now.id) == (judged and judged.id):
                     return admit(tx, given, self.runtime.config.limits)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from bonnie.store import runs
 from bonnie.store.runs import ReadyRun, RunRow
-from bonnie.store.transaction import ReadTransaction
+from bonnie.store.transaction import ReadTransaction, Transaction
 
 _HAS_JOB = "job IS NOT NULL"
 _READY = f"{_HAS_JOB} AND job IN ('turn', 'compact') AND claimed_by IS NULL"
@@ -85,6 +85,23 @@ def waiting_for_threads(db: ReadTransaction) -> list[RunRow]:
 
 def waiting_for_model(db: ReadTransaction, model: str) -> list[RunRow]:
     return runs.select(db, f"{_IN_OUTAGE} ORDER BY ready_at", (model,))
+
+
+def release_waiting_for_model(tx: Transaction, model: str) -> None:
+    """Make them all ready, oldest first, in one statement: thousands of trees are too many to lock.
+
+    A writer that holds one of them saves only the columns that it changed, so its cancel still stands.
+    """
+    tx.flush()
+    released = tx.all(
+        f"UPDATE runs SET job = 'turn', wake_at = NULL WHERE {_IN_OUTAGE}"
+        " RETURNING ready_at, id, attempts, sender",
+        (model,),
+    )
+    for _, run_id, attempts, sender in sorted(released):
+        if run_id in tx.rows:  # the copy in memory must agree
+            runs.get(tx, run_id).make_ready(tx, keep_place=True)
+        tx.notify(runs.WORK_TOPIC, str(ReadyRun(run_id, attempts, sender)))
 
 
 def delays(db: ReadTransaction) -> list[tuple[str, str, int, float]]:

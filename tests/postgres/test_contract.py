@@ -12,10 +12,10 @@ from bonnie import Limits, tool
 from bonnie import clock as time_of_day
 from bonnie.errors import ConfigError, JournalUnavailable
 from bonnie.journal import VERSION, Journal
-from bonnie.runner.state import children
+from bonnie.runner.state import children, lifecycle, outage_waits
 from bonnie.runner.state.admission import admit
-from bonnie.store import attachments, inbox, outbox, runs, totals
-from bonnie.store.runs import RunState
+from bonnie.store import attachments, inbox, jobs, outages, outbox, runs, totals
+from bonnie.store.runs import Job, RunState
 from bonnie.testing import call
 from bonnie.values import Destination, File, Input
 
@@ -126,6 +126,53 @@ def test_unrelated_runs_commit_side_by_side_on_postgres(postgres):
         slow.result()
         with journal.read() as db:
             assert (len(runs.every(db)), len(totals.read(db))) == (2, 1)
+
+
+def test_runs_without_an_address_start_side_by_side_under_an_access_rule(serve, postgres):
+    api = serve("Done.", journal=(url := postgres.url()), authorize=lambda principal, action, run: True)
+    with closing(Journal(url)) as journal, journal.transaction(concurrent=True) as tx:
+        runs.at(tx, "")
+        assert api.say("hi")["response"] == "Done."
+        assert tx.one("SELECT 1")  # the server would have ended it, had the run waited for its lock
+
+
+def defer_a_turn(tx, retry_after=0):
+    run = runs.get(tx, admit(tx, Input(channel="http", text="hi"), Limits()).run_id)
+    outage_waits.defer(tx, run, "model", "It is down.", retry_after=retry_after, limit=3600)
+    return run.id
+
+
+def test_turns_that_defer_side_by_side_keep_the_longest_retry_after(postgres):
+    def defer_briefly():
+        with journal.transaction(concurrent=True) as tx:
+            defer_a_turn(tx)
+
+    with closing(Journal(postgres.url())) as journal, ThreadPoolExecutor() as pool:
+        with journal.transaction(concurrent=True) as tx:
+            defer_a_turn(tx, retry_after=600)
+            other = pool.submit(defer_briefly)
+            until(lambda: postgres.sql("SELECT 1 FROM pg_locks WHERE NOT granted"))
+        other.result()
+        with journal.read() as db:
+            assert outages.find(db, "model").retry_at == tx.now + 600
+
+
+def test_an_outages_end_waits_for_no_other_run_and_undoes_no_cancel(postgres):
+    def end():
+        with journal.transaction(concurrent=True) as tx:
+            outage_waits.end(tx, "model")
+
+    with closing(Journal(postgres.url())) as journal, ThreadPoolExecutor() as pool:
+        with journal.transaction() as tx:
+            kept, cancelled = defer_a_turn(tx), defer_a_turn(tx)
+        with journal.transaction(run_id=cancelled) as tx:
+            run = runs.get(tx, cancelled)
+            assert run.job is Job.OUTAGE
+            pool.submit(end).result(4)
+            lifecycle.cancel(tx, run)
+        with journal.read() as db:
+            assert [ready.id for ready in jobs.ready(db)] == [kept]
+            assert runs.get(db, cancelled).state is RunState.CANCELLED
 
 
 def test_values_come_back_as_they_were_given(journals, clock):

@@ -38,7 +38,7 @@ def defer(tx: Transaction, run: RunRow, model: str, cause: str, *, retry_after: 
     run.delayed_since, run.updated_at = since, tx.now
     run.wait(Job.OUTAGE, on=model, until=since + limit, error=cause)
     tx.notify(run.id, "0")
-    known = outages.find(tx, model) or Outage(model, cause, since, 0, 0)
+    known = _locked(tx, model) or Outage(model, cause, since, 0, 0)
     retry_at = max(known.retry_at, tx.now + min(retry_after, limit) if retry_after else 0)
     probe_at = max(retry_at, tx.now + _pause(tx, known))
     return outages.save(tx, Outage(model, cause, min(known.since, since), probe_at, retry_at))
@@ -79,7 +79,12 @@ def send_probes(tx: Transaction) -> None:
 
 def end(tx: Transaction, model: str) -> None:
     """The model has answered: make every waiting turn ready, oldest first."""
-    if (outage := outages.find(tx, model)) and outage.retry_at <= tx.now:
+    if (outage := _locked(tx, model)) and outage.retry_at <= tx.now:
         outages.remove(tx, model)
-        for run in jobs.waiting_for_model(tx, model):
-            run.make_ready(tx, keep_place=True)
+        jobs.release_waiting_for_model(tx, model)
+
+
+def _locked(tx: Transaction, model: str) -> Outage | None:
+    """Turns of unrelated runs change this row, and none may overwrite another's `Retry-After`."""
+    tx.lock(f"outage {model}")
+    return outages.find(tx, model)
