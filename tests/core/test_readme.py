@@ -17,6 +17,13 @@ import bonnie
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
+NEEDS_AN_EXTRA = {
+    "Bonnie(model='demo', journal='postgresql://127.0.0.1:1/none')": "postgres",
+    "MCP(['true'])": "mcp",
+    "import os; os.environ['AWS_REGION'] = 'us-east-1'; Bonnie(model='bedrock/claude')": "bedrock",
+}
+
+
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
@@ -57,17 +64,21 @@ def test_first_reply_and_a_refund_that_survives_a_kill(tmp_path):
         assert "Refunded $48.00 for order 1042." in shell("run=$(cat run)\n" + answer)
 
 
+@pytest.mark.parametrize(
+    "extras", ["", "[azure,bedrock,mcp,otel,postgres,prices,testing,vertex]"], ids=["bare", "all"]
+)
 @pytest.mark.parametrize("source", ["wheel", "git"])
 @pytest.mark.sqlite_only
-def test_installed_outside_the_checkout(source, tmp_path, gunicorn):
+def test_installed_outside_the_checkout(source, extras, tmp_path, gunicorn):
     def uv(*arguments):
         subprocess.run([BIN / "uv", "-q", *arguments], check=True)
 
     if source == "wheel":
         uv("build", "--wheel", "--out-dir", "dist", ROOT)
-        (requirement,) = tmp_path.glob("dist/*.whl")
+        (wheel,) = tmp_path.glob("dist/*.whl")
+        requirement = f"bonnie{extras} @ file://{wheel}"
     elif (ROOT / ".git").exists():
-        requirement = f"bonnie @ git+file://{ROOT}"
+        requirement = f"bonnie{extras} @ git+file://{ROOT}"
     else:
         pytest.skip("this is not a git checkout")
     uv("venv", "--python", BIN / "python", "env")
@@ -87,6 +98,10 @@ def test_installed_outside_the_checkout(source, tmp_path, gunicorn):
     assert (replayed.count("run_suspend"), replayed.count("run_resume")) == (2, 2)
     assert run_id in requests.get(f"{server.url}/bonnie/console/").text
     assert run_id in subprocess.check_output(["env/bin/bonnie", "runs", "list"], text=True)
+    for needs, extra in {} if extras else NEEDS_AN_EXTRA.items():
+        program = f"from bonnie import *\ntry: {needs}\nexcept ConfigError as error: print(error)"
+        (line,) = subprocess.check_output(["env/bin/python", "-c", program], text=True).splitlines()
+        assert f"bonnie[{extra}]" in line
 
 
 def test_access_page_example(listen):
