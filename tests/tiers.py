@@ -1,7 +1,7 @@
 """Sorts the tests into three tiers. `--tier quick` and `--tier gate` select; with no option, all run.
 
-quick  Tests that stay in this process and are not marked `slow`.
-gate   Those, and the tests marked `gate`.
+quick  Tests that stay in this process and are not marked `slow`, outside the files in `NOT_QUICK`.
+gate   Those, the same kind in those files, and the tests marked `gate`.
 all    Everything.
 
 A test gets the `process` marker by itself when its code, its fixtures or the helpers that they use
@@ -20,6 +20,21 @@ TIERS = ("quick", "gate", "all")
 STARTS_A_PROCESS = {"MCP", "crash_server", "fork", "pexpect", "subprocess", "sweep", "sync_playwright"}
 # Slack stands for these wherever a test would only repeat itself on them.
 OTHER_PLATFORMS = ("discord", "telegram", "github", "mattermost")
+# Many cases of one subject each. They are the dearest files, and do not fit the quick tier's budget.
+NOT_QUICK = {
+    f"{folder}/test_{name}.py"
+    for folder, names in {
+        "channels": "attachments conformance_outbox conformance_verdicts files_out github guards payloads"
+        " rendering samples slack streaming teams telegram verdicts",
+        "core": "layout",
+        "models": "conversations never_stuck",
+        "nats_channel": "envelopes",
+        "schedules": "clock delivery",
+        "scripting": "output_schema",
+        "tools": "attachments files skills",
+    }.items()
+    for name in names.split()
+}
 
 
 def pytest_addoption(parser):
@@ -41,7 +56,7 @@ def tier_of(item):
     if "any_platform" in markers and any(value in OTHER_PLATFORMS for value in parameters(item)):
         return "all"
     if not markers & {"process", "slow"}:
-        return "quick"
+        return "gate" if "/".join(item.path.parts[-2:]) in NOT_QUICK else "quick"
     return "gate" if "gate" in markers else "all"
 
 

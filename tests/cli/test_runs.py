@@ -87,6 +87,7 @@ def test_unknown_run(desk, command):
 
 
 @pytest.mark.parametrize("command", [*OVER_THE_API, ("show",)])
+@pytest.mark.slow  # a command that reads first waits for the server to come back
 def test_server_down_or_wrong_token_is_one_line(serve, dead_addr, command):
     arguments = ("runs", command[0], "run-1", *command[1:])
     down = bonnie(*arguments, "--addr", dead_addr)

@@ -8,6 +8,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
 from crash_support import BOSS, make_agent
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -174,3 +175,4 @@ class Conversation(RuleBasedStateMachine):
 TestConversation = Conversation.TestCase
 # Each example has a server of its own, so there are fewer than the profile asks for.
 TestConversation.settings = settings(max_examples=settings().max_examples // 3, stateful_step_count=30)
+TestConversation = pytest.mark.process(TestConversation)

@@ -190,7 +190,9 @@ def outage(server):
     assert server.wait(run_id).response == "done: say outage"
 
 
-@pytest.mark.parametrize("scenario", [parallel_subagents, outage])
+@pytest.mark.parametrize(
+    "scenario", [parallel_subagents, outage, wide_tree, deep_tree, cancel_owned, kill_during_recovery]
+)
 def test_slower_scenarios_hold_at_every_kill_point(scenario):
     report = sweep(partial(make_agent, turns=1), scenario)
     assert report.kills > report.commits >= 4
@@ -200,8 +202,7 @@ def test_slower_scenarios_hold_at_every_kill_point(scenario):
     "scenario",
     [
         *(plain, on_crash_ask, on_crash_retry, on_crash_report, approval, rejection, question, several_calls),
-        *(steer, queue, submissions, cancel, reset, compaction, kill_during_recovery),
-        *(wide_tree, deep_tree, cancel_owned, parallel_batch, timeout),
+        *(steer, queue, submissions, cancel, reset, compaction, parallel_batch, timeout),
     ],
 )
 @pytest.mark.gate

@@ -51,7 +51,6 @@ def example():
     shutil.copytree(ROOT / "evals", "evals")
 
 
-@pytest.mark.gate
 def test_a_change_that_skips_the_look_up_is_caught_by_a_replay(example):
     source = Path("app.py").read_text().replace('os.environ.get("BONNIE_MODEL") or "demo"', "MODEL")
     Path("app.py").write_text(HEEDFUL + source)
