@@ -34,7 +34,8 @@ class RunQueue:
         """
         waiting = [run for run in self._crashed.values() if run.id not in active]
         run = min(waiting, key=lambda run: run.attempts, default=None)
-        if run is None or (run.attempts >= LAST_ATTEMPT and any(other.attempts for other in active.values())):
+        has_suspect = any(other.attempts >= LAST_ATTEMPT for other in active.values())
+        if run is None or (run.attempts >= LAST_ATTEMPT and has_suspect):
             return None
         return self._crashed.pop(run.id)
 

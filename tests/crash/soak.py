@@ -54,7 +54,11 @@ class Soak:
         return path.read_text().split("\n")[:-1] if path.exists() else []
 
     def kill_one(self, chance):
-        time.sleep(chance.uniform(0.2, 0.8))
+        # On a busy machine, kills by the clock alone would come faster than turns can end.
+        conversations = self.counts["conversations"]
+        with suppress(AssertionError):
+            until(lambda: self.counts["conversations"] >= conversations + 3, 3)
+        time.sleep(chance.uniform(0.1, 0.6))
         # On SQLite only the leader runs turns. On PostgreSQL all do, and a new leader waits out a lease.
         weights = [10, 85, 5] if self.options.postgres else [60, 20, 20]
         victim = chance.choices(["leader", "other worker", "whole server"], weights)[0]

@@ -58,6 +58,7 @@ class RunTools(SlowStep):
         for call in self.calls:
             # The process may have been frozen since the commit, and its run given to another.
             if not turn.services.member.is_alive():
+                turn.interrupt()
                 break
             tool, call_id = call.checked.tool, call.record.call
             assert tool is not None

@@ -106,7 +106,7 @@ class Turn:
             origin=transcript.origin,
             cancelling=run.cancelling,
             out_of_time=self.out_of_time,
-            stopping=self.model_stop.is_set() or run.hold_requested or not services.member.is_alive(),
+            stopping=self.model_stop.is_set() or run.hold_requested,
             tools_running=bool(self.running),
         )
         if self.config is None:
