@@ -94,7 +94,7 @@ def test_stopping_worker_ends_streams_finishes_the_tool_and_hands_over(gunicorn,
     assert (new.run(working)["state"], entered("tool")) == ("running", [owner]), "nor runs in two processes"
     release("tool", "model")
     replies = [new.settled(run_id)["response"] for run_id in (working, thinking, queued)]
-    heir = second.owner_pids()[-1]
+    (heir,) = until(lambda: set(second.owner_pids()) - {owner})  # a replica runs turns before it leads
     assert replies == [f"worked in {heir}", f"worked in {heir}", "hello"]
     assert sorted(entered("tool")) == sorted([owner, heir]) != [owner, owner]
     assert first.process.wait(60) == (0 if victim == "master" else -signal.SIGKILL)

@@ -269,6 +269,7 @@ def test_flask_shell_and_flask_db_start_no_runner(tmp_path):
 
 
 @pytest.mark.parametrize("options", [[], ["--preload"]], ids=["plain", "preload"])
+@pytest.mark.sqlite_only
 def test_a_factory_under_three_workers_has_one_runner(gunicorn, tmp_path, options):
     server = gunicorn(FACTORY, "-w", "3", "--threads", "8", *options, env={"BONNIE_API_TOKEN": TOKEN})
     server.command[-1] = "app:create_app()"

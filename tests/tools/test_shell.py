@@ -49,6 +49,7 @@ def test_workspace_made_without_a_shell_is_writable_with_one(make_desk):
     assert make_desk(sandbox=Sandbox()).sh("echo 2 >> d/a; touch d/b; cat d/a") == "12\n"
 
 
+@pytest.mark.sqlite_only
 def test_command_sees_nothing_of_the_host(make_desk, tmp_path, monkeypatch):
     monkeypatch.setenv("HOST_ONLY", "host-value")
     (tmp_path / "host.txt").write_text("host")

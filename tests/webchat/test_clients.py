@@ -127,6 +127,7 @@ def test_the_customer_writes_on_while_staff_decide_and_gets_the_outcome_after_a_
 
 def test_a_closed_tab_leaves_the_turn_running_and_another_replica_resumes_it(shop, open_page):
     api, other = shop(), shop()
+    other.model.has_begun, other.model.go_on = api.model.has_begun, api.model.go_on  # either may run the turn
     first = open_page(api)
     first.begin("send", "slow")
     assert api.model.has_begun.wait(30)
