@@ -129,11 +129,12 @@ def test_unrelated_runs_commit_side_by_side_on_postgres(postgres):
 
 
 def test_runs_without_an_address_start_side_by_side_under_an_access_rule(serve, postgres):
-    api = serve("Done.", journal=(url := postgres.url()), authorize=lambda principal, action, run: True)
-    with closing(Journal(url)) as journal, journal.transaction(concurrent=True) as tx:
-        runs.at(tx, "")
+    api = serve("Done.", journal=postgres.url(), authorize=lambda principal, action, run: True)
+    # Held outside any of the journal's transactions, which the new leader's first writes would wait for.
+    lock = "SELECT pg_advisory_lock(hashtextextended('address ', %s))"
+    with postgres.connect() as connection:
+        connection.execute(lock, (api.agent._journal.backend._lock_key,))
         assert api.say("hi")["response"] == "Done."
-        assert tx.one("SELECT 1")  # the server would have ended it, had the run waited for its lock
 
 
 def defer_a_turn(tx, retry_after=0):
