@@ -56,7 +56,7 @@ def test_thread_that_has_lost_its_claim_writes_nothing_and_starts_no_tool(make_a
     rival.leave()
 
 
-@pytest.mark.parametrize("lost", range(1, 8))
+@pytest.mark.parametrize("lost", range(1, 7))  # four for the turn, and two for the compaction
 def test_commit_whose_reply_is_lost_is_not_saved_twice(make_agent, monkeypatch, lost):
     paid, commits = [], []
 
@@ -82,7 +82,8 @@ def test_commit_whose_reply_is_lost_is_not_saved_twice(make_agent, monkeypatch, 
     run_until_idle(agent)
     steps = [kind for kind in record_types(agent, run.id) if kind != "state"]
     assert steps == ["turn", "message", "reply", "started", "result", "reply", "response", "compaction"]
-    assert (paid, len(commits) >= lost) == ([1], True)
+    until(lambda: len(commits) >= lost)
+    assert paid == [1]
 
 
 def test_result_is_saved_before_the_next_calls_rule_is_asked(make_agent):
