@@ -7,7 +7,7 @@ from collections.abc import Callable
 from bonnie.errors import BonnieError, TurnStopped
 from bonnie.platforms.errors import PlatformError, TryLater
 from bonnie.redaction import safe_traceback
-from bonnie.threads import NoThread, Stop, Workers, spawn
+from bonnie.threads import NoThread, Stop, Workers, backoff, spawn
 
 log = logging.getLogger("bonnie")
 
@@ -73,7 +73,7 @@ class RetryingLoop:
                     if not failures:
                         self._tell(error)
                     asked = min(error.seconds, 3600) if isinstance(error, TryLater) else 0
-                    pause = max(asked, min(2 ** min(failures, 16) / 2, MAX_PAUSE))
+                    pause = max(asked, backoff(failures, first=0.5, limit=MAX_PAUSE))
                     failures += 1
         except TurnStopped:
             return
