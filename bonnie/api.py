@@ -213,6 +213,7 @@ class RunApi:
             admitted.input_id,
             seconds=seconds,
             abandoned=caller.abandoned,
+            has_just_begun=admitted.outcome in ("started", "answered"),
         )
         if admitted.outcome == "control" and run.state == "cancelled" and run.error:
             raise Conflict(run.error)  # a reset overtook it

@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import urllib3
@@ -22,6 +22,7 @@ from bonnie.threads import Stop
 CONNECT_SECONDS = 10
 MAX_IDLE_SECONDS = 50  # gateways drop a quiet connection without telling either end
 MAX_IDLE_CONNECTIONS = 64
+MAX_POOLS = 64
 
 
 @dataclass(eq=False)
@@ -92,11 +93,12 @@ class Connections:
         self, url: str, body: bytes, headers: dict[str, str], exchange: Exchange
     ) -> urllib3.BaseHTTPResponse:
         """Send the request, and return when the response's headers have come."""
+        pool, target = _route(url, self._proxy, self._authorities)
         token = _exchange.set(exchange)
         try:
-            exchange.response = _pools(self._proxy, self._authorities).urlopen(
+            response: urllib3.BaseHTTPResponse = pool.urlopen(
                 "POST",
-                url,
+                target,
                 body=body,
                 headers=headers,
                 timeout=urllib3.Timeout(connect=CONNECT_SECONDS, read=exchange.timeout),
@@ -106,13 +108,23 @@ class Connections:
             )
         finally:
             _exchange.reset(token)
-        return exchange.response
+        exchange.response = response
+        return response
+
+
+@lru_cache(maxsize=MAX_POOLS)
+def _route(url: str, proxy: str, authorities: tuple[str, ...] | None) -> tuple[Any, str]:
+    """The pool for a URL, and what to ask it for. A proxy's manager decides both at each request."""
+    pools = _pools(proxy, authorities)
+    return (
+        (pools, url) if proxy else (pools.connection_from_url(url), urllib3.util.parse_url(url).request_uri)
+    )
 
 
 @cache
 def _pools(proxy: str, authorities: tuple[str, ...] | None) -> urllib3.PoolManager:
     """Shared by all models, so that one which is made for a single turn still finds open connections."""
-    options: dict[str, Any] = {"maxsize": MAX_IDLE_CONNECTIONS, "num_pools": 64}
+    options: dict[str, Any] = {"maxsize": MAX_IDLE_CONNECTIONS, "num_pools": MAX_POOLS}
     if authorities is not None:
         options["ssl_context"] = tls.ssl_context(authorities)
         if proxy.startswith("https:"):
@@ -122,7 +134,12 @@ def _pools(proxy: str, authorities: tuple[str, ...] | None) -> urllib3.PoolManag
     return pools
 
 
-os.register_at_fork(after_in_child=_pools.cache_clear)  # the open connections are the parent's
+def _forget_pools() -> None:
+    _route.cache_clear()
+    _pools.cache_clear()
+
+
+os.register_at_fork(after_in_child=_forget_pools)  # the open connections are the parent's
 
 
 def _proxy_for(url: str) -> str:

@@ -3,17 +3,16 @@
 import ssl
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any
 from urllib.parse import urljoin, urlsplit
 
 from urllib3 import BaseHTTPResponse
 from urllib3.exceptions import HTTPError
-from urllib3.util import wait_for_read
 
 from bonnie.models import errors
 from bonnie.models.connections import Connections, Exchange
 from bonnie.models.errors import ProviderError
 from bonnie.models.providers import SECRET_HEADER
+from bonnie.models.response_body import READ_BYTES, READ_ERRORS, ResponseBody
 from bonnie.models.sse import SseParser
 from bonnie.threads import Stop
 from bonnie.version import VERSION
@@ -21,8 +20,6 @@ from bonnie.version import VERSION
 MAX_REPLY_BYTES = 64 * 1024 * 1024  # of the stream, most of which is not the reply's text
 MAX_ERROR_BYTES = 16 * 1024
 MAX_REDIRECTS = 3
-READ_BYTES = 64 * 1024
-BODY_END_SECONDS = 0.05  # a new connection would cost more than this wait
 
 # Each read costs a thread switch and an event for every listener. So when many replies trickle in
 # at once they share a budget of reads, and each read brings several deltas.
@@ -71,7 +68,7 @@ class Transport:
                 stop.check()
                 error.mask(value for name, value in headers.items() if SECRET_HEADER.search(name))
                 raise
-            except (HTTPError, OSError) as error:
+            except READ_ERRORS as error:
                 stop.check()
                 cause = _root_cause(error)
                 was_dropped = isinstance(cause, ConnectionError | ssl.SSLEOFError)
@@ -81,7 +78,7 @@ class Transport:
             finally:
                 _trickling.discard(exchange)
                 if exchange.response is not None:
-                    exchange.response.close()  # closes the connection only if the body was not all read
+                    exchange.response.close()  # and its connection, unless that is back in the pool
                     exchange.response.release_conn()
 
     def _explain(self, cause: BaseException, exchange: Exchange) -> ProviderError:
@@ -119,8 +116,8 @@ def _root_cause(error: BaseException) -> BaseException:
 
 
 def _receive(response: BaseHTTPResponse, exchange: Exchange, take: Take) -> None:
-    events, start, size, reads = SseParser(), b"", 0, 0
-    while data := _read_all_that_has_come(response, exchange.sock):
+    body, events, start, size, reads = ResponseBody(response, exchange.sock), SseParser(), b"", 0, 0
+    while data := body.read_available():
         if (size := size + len(data)) > MAX_REPLY_BYTES:
             raise ProviderError(f"the reply is over {MAX_REPLY_BYTES >> 20} MiB", "final")
         if len(start) < MAX_ERROR_BYTES:
@@ -128,7 +125,7 @@ def _receive(response: BaseHTTPResponse, exchange: Exchange, take: Take) -> None
         elif response.status != 200:
             break
         if response.status == 200 and take(events.feed(data), False):
-            _read_end_of_body(response, exchange.sock)
+            body.read_end()
             return
         exchange.stop.check()
         reads += 1
@@ -148,29 +145,3 @@ def _receive(response: BaseHTTPResponse, exchange: Exchange, take: Take) -> None
         if error.kind != "transient":
             raise
     raise ProviderError("the reply was cut off before its end")
-
-
-def _read_all_that_has_come(response: BaseHTTPResponse, sock: Any) -> bytes:
-    """Wait for more of the body. urllib3 gives one chunk a read, and a chunk is often one word."""
-    data = response.read1(READ_BYTES)
-    with suppress(HTTPError):  # what came before a break still counts, and the next read finds the end
-        while data and len(data) < READ_BYTES and _has_more(response, sock):
-            data += response.read1(READ_BYTES)
-    return data
-
-
-def _has_more(response: Any, sock: Any) -> bool:
-    if response.closed:
-        return False
-    # The line end of the last chunk is still unread, so this look at http.client's buffer does not wait.
-    is_buffered = response.chunked and len(response._fp.fp.peek()) > len(b"\r\n")
-    return is_buffered or wait_for_read(sock, 0)
-
-
-def _read_end_of_body(response: BaseHTTPResponse, sock: Any) -> None:
-    """Only a connection whose response was read to its end goes back to the pool."""
-    with suppress(HTTPError, OSError):
-        for _ in range(3):  # at most a last blank line or `[DONE]`, and the end itself
-            if not response.closed:
-                sock.settimeout(BODY_END_SECONDS)
-                response.read1(READ_BYTES)

@@ -8,6 +8,8 @@ from dataclasses import InitVar, dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
+from typing_extensions import TypeIs
+
 from bonnie.errors import ConfigError
 from bonnie.guards import Guard
 from bonnie.models import Model, resolve_model
@@ -117,7 +119,7 @@ class RunnerConfig:
         if callable(main.tools) or callable(main.instructions) or self.limits.for_turn:
             return False
         has_tool_sets = any(map(_is_tool_set, [*main.tools, *main.built_in]))
-        return isinstance(main.model, ChatModel) and not has_tool_sets
+        return not has_tool_sets and not _is_chooser(main.model)
 
     def resolve_for_turn(self, subagent_path: str, run: Run, principal: Principal) -> TurnConfig:
         """Runs the host's functions, so it is called in a transaction only if `is_fixed`."""
@@ -141,7 +143,7 @@ class RunnerConfig:
         return TurnConfig(model, system, tools, specs, limits, outage_key)
 
     def _model(self, profile: AgentProfile, run: Run, principal: Principal) -> tuple[ChatModel, str]:
-        if isinstance(profile.model, ChatModel):
+        if not _is_chooser(profile.model):
             return profile.model, profile.model.name
         from bonnie.models import per_caller
 
@@ -200,6 +202,11 @@ def _require(setting: str, returned: Any, kind: Any, wanted: str) -> Any:
     if not isinstance(returned, kind):
         raise ConfigError(f"The {setting}= function returned {type(returned).__name__}. Return {wanted}.")
     return returned
+
+
+def _is_chooser(model: ChatModel | Callable[..., Any]) -> TypeIs[Callable[..., Any]]:
+    """Whether `model=` is a function of the caller. A model may be callable too."""
+    return callable(model) and not isinstance(model, ChatModel)
 
 
 def _is_tool_set(entry: Any) -> bool:

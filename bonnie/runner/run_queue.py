@@ -41,6 +41,8 @@ class RunQueue:
 
     def _take_in_rotation(self, active: Mapping[str, ReadyRun]) -> ReadyRun | None:
         """A sender with no thread goes before any that has some."""
+        if not self._by_sender:
+            return None
         threads = Counter(run.sender for run in active.values())
         chosen: ReadyRun | None = None
         for sender, queued in self._by_sender.items():

@@ -83,6 +83,7 @@ class Runtime:
         *,
         seconds: float = float("inf"),
         abandoned: Callable[[], bool] = lambda: False,
+        has_just_begun: bool = False,
     ) -> Run:
         """The outcome of an input's turn. Short of that, the run as it stands.
 
@@ -90,6 +91,8 @@ class Runtime:
         """
         deadline = time.monotonic() + seconds
         with self.bus.subscribe(run_id) as subscription:
+            if has_just_begun and self.is_executing(run_id) and not self.stopping.is_set():
+                subscription.wait(min(seconds, POLL_SECONDS))  # there is nothing to read yet
             while True:
                 is_stopping = self.stopping.is_set() and not self.is_executing(run_id)
                 with self._outlasting_outage(deadline, abandoned), self.journal.read() as db:

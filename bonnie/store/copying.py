@@ -1,11 +1,10 @@
 """Copies every row of one journal into another, whichever database holds each."""
 
+import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any
-
-from sqlite_utils import Database
 
 from bonnie.errors import BonnieError
 from bonnie.redaction import describe
@@ -45,7 +44,7 @@ def copy_rows(source: ReadTransaction, target: Transaction) -> dict[str, int]:
 
 
 def _is_sqlite(db: ReadTransaction) -> bool:
-    return isinstance(db.connection, Database)
+    return isinstance(db.connection, sqlite3.Connection)
 
 
 @contextmanager
@@ -62,7 +61,7 @@ def _unhurried(db: ReadTransaction) -> Iterator[None]:
 def _batches(db: ReadTransaction, table: Table) -> Iterator[list[Any]]:
     query = f"SELECT {', '.join(table.columns)} FROM {table.name}"
     size = BATCH_FILES if "BLOB" in table.columns.values() else BATCH_ROWS
-    if isinstance(db.connection, Database):
+    if isinstance(db.connection, sqlite3.Connection):
         cursor = db.connection.execute(query)
         return iter(lambda: cursor.fetchmany(size), [])
     from bonnie.store.postgres import upkeep

@@ -26,7 +26,7 @@ class OpenFile:
     descriptor = -1
 
     def __init__(self, path: Path, flags: int = os.O_RDWR | os.O_CREAT) -> None:
-        self.path = path
+        self.path, self._name = path, str(path)
         self.descriptor = os.open(path, flags, 0o600)
         self._identity = os.fstat(self.descriptor)
         _open_files.add(self)
@@ -34,7 +34,7 @@ class OpenFile:
     def is_in_place(self) -> bool:
         """Whether its path still leads to this file."""
         try:
-            return self.descriptor >= 0 and os.path.samestat(self._identity, os.stat(self.path))
+            return self.descriptor >= 0 and os.path.samestat(self._identity, os.stat(self._name))
         except (FileNotFoundError, NotADirectoryError, PermissionError):
             return False
 

@@ -5,7 +5,7 @@ the journal's format: add a field with a default, and never rename one.
 """
 
 from collections.abc import Sequence
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -25,11 +25,11 @@ class Body:
         _CLASSES[cls.TYPE] = cls
 
     def to_json(self) -> Json:
+        declared = self.__dataclass_fields__
         return {
-            field.name: value
-            for field in fields(self)
-            if (value := getattr(self, field.name)) != field.default or field.default is MISSING
-            if not (field.default == () and value == [])
+            name: value
+            for name, value in vars(self).items()
+            if value != (default := declared[name].default) and not (default == () and value == [])
         }
 
     @classmethod
@@ -316,10 +316,19 @@ def read_records(db: ReadTransaction, run_id: str, after: int = 0, until: int = 
     return _select(db, "run_id = ? AND seq > ? AND seq <= ?", (run_id, after, until))
 
 
-def counted_after(db: ReadTransaction, run_id: str, seq: int) -> list[Record]:
-    """The records that a turn's totals are made of."""
-    where = "run_id = ? AND seq > ? AND type IN ('turn', 'reply', 'declined', 'result')"
-    return _select(db, where, (run_id, seq))
+_IN_TURN = [dumps(StateChanged(state).to_json()) for state in ("running", "interrupted")]
+
+
+def counted_in_turn(db: ReadTransaction, run_id: str, end: int) -> list[Record]:
+    """The records that a turn's totals are made of: those since the run was last outside a turn."""
+    last_rest = (
+        "SELECT seq FROM records WHERE run_id = ? AND seq < ? AND type = 'state' AND data NOT IN (?, ?)"
+        " ORDER BY seq DESC LIMIT 1"
+    )
+    where = (
+        f"run_id = ? AND seq > coalesce(({last_rest}), 0) AND type IN ('turn', 'reply', 'declined', 'result')"
+    )
+    return _select(db, where, (run_id, run_id, end, *_IN_TURN))
 
 
 def turn_marks(db: ReadTransaction, run_id: str, since: float) -> list[Record]:

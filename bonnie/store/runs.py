@@ -2,11 +2,12 @@
 
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime
 from enum import StrEnum
-from operator import attrgetter
+from itertools import compress
+from operator import attrgetter, ne
 from typing import Any, NamedTuple, cast
 
 from bonnie.errors import InvalidRunId, NotFound
@@ -181,13 +182,13 @@ class RunRow:
         values = _values(self)
         if values == self.saved:
             return
-        changed = [at for at, value in enumerate(values) if not self.saved or value != self.saved[at]]
-        stored = [_stored(at, values[at]) for at in changed]
         if self.saved is None:
-            self.number = tx.one(_INSERT, stored)[0]
+            self.number = tx.one(_INSERT, _stored(_COLUMNS, values))[0]
         else:
-            assignments = ", ".join(f"{_COLUMNS[at]} = ?" for at in changed)
-            tx.execute(f"UPDATE runs SET {assignments} WHERE number = ?", (*stored, self.number))
+            is_changed = [*map(ne, values, self.saved)]
+            names = [*compress(_COLUMNS, is_changed)]
+            statement = f"UPDATE runs SET {' = ?, '.join(names)} = ? WHERE number = ?"
+            tx.execute(statement, [*_stored(names, compress(values, is_changed)), self.number])
         self.saved = values
         tx.notify(self.id, str(self.seq))
 
@@ -223,12 +224,19 @@ _INSERT = (
     f"INSERT INTO runs ({', '.join(_COLUMNS)}) VALUES ({', '.join('?' * len(_COLUMNS))}) RETURNING number"
 )
 _SELECT = f"SELECT {', '.join(_COLUMNS)}, number FROM runs WHERE "
+_ENCODERS: dict[str, Callable[[Any], str]] = {
+    **dict.fromkeys(_COLUMNS[_FIRST_JSON:], dumps),
+    "question": lambda question: dumps(question.to_json()),
+    "state": str,
+    "job": str,
+}
 
 
-def _stored(column: int, value: Any) -> Any:
-    if column < _FIRST_JSON or value is None:
-        return value.value if isinstance(value, StrEnum) else value
-    return dumps(value.to_json() if isinstance(value, Question) else value)
+def _stored(names: Iterable[str], values: Iterable[Any]) -> list[Any]:
+    return [
+        _ENCODERS[name](value) if name in _ENCODERS and value is not None else value
+        for name, value in zip(names, values, strict=True)
+    ]
 
 
 def select(db: ReadTransaction, where: str, parameters: Sequence[Any] = ()) -> list[RunRow]:

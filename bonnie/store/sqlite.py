@@ -176,7 +176,7 @@ class SqliteBackend:
     @contextmanager
     def read(self) -> Iterator[ReadTransaction]:
         with self.reader() as db:
-            yield ReadTransaction(db, clock.now())
+            yield ReadTransaction(db.conn, clock.now())
 
     @contextmanager
     def reader(self) -> Iterator[Database]:
@@ -224,15 +224,15 @@ class SqliteBackend:
             group = self._group or self._begin(deadline)
             db = self._writer
             assert db is not None
-            tx = Transaction(db, clock.now())
+            tx = Transaction(db.conn, clock.now())
             if joining:
-                db.execute("SAVEPOINT member")
+                db.conn.execute("SAVEPOINT member")
             try:
                 yield tx
                 tx.finish()
             except BaseException as error:
                 if joining and db.conn.in_transaction and not _is_fault(error):
-                    db.execute("ROLLBACK TO member")
+                    db.conn.execute("ROLLBACK TO member")
                 else:
                     self._end(group, error)
                 raise
@@ -279,7 +279,7 @@ class SqliteBackend:
             raise ConfigError(newer_format(self.name, version))
 
     def _check_version(self, db: Database) -> None:
-        if (version := db.execute("PRAGMA user_version").fetchall()[0][0]) > VERSION:
+        if (version := db.conn.execute("PRAGMA user_version").fetchall()[0][0]) > VERSION:
             raise JournalUnavailable(newer_format(self.name, version))
 
     def _migrate(self, db: Database) -> None:
@@ -342,7 +342,7 @@ class SqliteBackend:
             db = self._writer
             assert db is not None
             with observed_commit(self.name) if db.conn.total_changes > group.changes else nullcontext():
-                db.execute("COMMIT")
+                db.conn.execute("COMMIT")
             self.check_files()
         except BaseException as error:
             self._end(group, error)

@@ -40,12 +40,12 @@ def untouched_snapshot(backend: SqliteBackend) -> Iterator[ReadTransaction]:
     address = f"{backend.path.absolute().as_uri()}?mode=ro"
     with closing(sqlite3.connect(address, timeout=30, isolation_level=None, uri=True)) as connection:
         connection.execute("BEGIN")
-        yield ReadTransaction(Database(connection, execute_plugins=False), clock.now())
+        yield ReadTransaction(connection, clock.now())
 
 
 def integrity_faults(db: ReadTransaction) -> list[str]:
     """What SQLite's full check finds. Another database has none to give."""
-    verdicts = db.all("PRAGMA integrity_check") if isinstance(db.connection, Database) else []
+    verdicts = db.all("PRAGMA integrity_check") if isinstance(db.connection, sqlite3.Connection) else []
     return [verdict for (verdict,) in verdicts if verdict != "ok"]
 
 
@@ -60,7 +60,7 @@ def export(source: ReadTransaction, target: Path) -> None:
     """Write the same kind of file as `backup` does, from a snapshot of a journal on another database."""
     with closing_database(target) as copy:
         copy.conn.executescript(f"BEGIN; {layout.sqlite_script()}\nPRAGMA user_version = {VERSION}")
-        copying.copy_rows(source, Transaction(copy, source.now))
+        copying.copy_rows(source, Transaction(copy.conn, source.now))
         copy.conn.commit()
 
 
@@ -92,8 +92,8 @@ def _checkpoint_is_blocked(backend: SqliteBackend) -> Any:
 def _between_commits(backend: SqliteBackend) -> Iterator[Database]:
     """For what no transaction can hold. A server's writers queue behind it, where they would time out."""
     with backend.transaction() as tx:
-        db = tx.connection
-        assert isinstance(db, Database)
+        assert isinstance(tx.connection, sqlite3.Connection)
+        db = Database(tx.connection, execute_plugins=False)
         db.execute("COMMIT")
         db.execute("PRAGMA busy_timeout = 200")  # so that a long reader does not hold the writers up too
         yield db

@@ -16,9 +16,9 @@ from bonnie.store.records import (
     ReplyDiscarded,
     StateChanged,
     TurnBegan,
-    counted_after,
+    counted_in_turn,
 )
-from bonnie.store.transaction import ReadTransaction, Transaction, dumps
+from bonnie.store.transaction import ReadTransaction, Transaction
 from bonnie.values import Usage
 
 ENDINGS = ("completed", "waiting", "failed", "cancelled")
@@ -49,7 +49,6 @@ class Totals(NamedTuple):
         )
 
 
-_IN_TURN = [dumps(StateChanged(state).to_json()) for state in ("running", "interrupted")]
 _COLUMNS = ", ".join(Totals._fields)
 _ADD = (
     f"INSERT INTO turn_totals ({_COLUMNS}) VALUES ({', '.join('?' * len(Totals._fields))})"
@@ -83,7 +82,7 @@ def _add(tx: Transaction, more: Totals) -> None:
 def _of_turn(tx: Transaction, channel: str, run_id: str, seq: int, state: str) -> Totals:
     """Cancelling a parked run ends no turn: it has no `turn` record, so only its calls count."""
     starts, spent, errors, declined = [], [], [], set()
-    for record in counted_after(tx, run_id, _previous_rest(tx, run_id, seq)):
+    for record in counted_in_turn(tx, run_id, seq):
         match record.body:
             case TurnBegan():
                 starts.append(record.time)
@@ -97,13 +96,3 @@ def _of_turn(tx: Transaction, channel: str, run_id: str, seq: int, state: str) -
     bound = next(bound for bound in BOUNDS if seconds <= bound)
     turn = Totals(channel, state, bound, 1 if starts else 0, seconds)
     return turn._replace(tool_calls=len(errors), tool_errors=sum(errors)).with_spending(spent)
-
-
-def _previous_rest(db: ReadTransaction, run_id: str, seq: int) -> int:
-    """The position of the last state record before `seq` that left the run outside a turn."""
-    row = db.one(
-        "SELECT seq FROM records WHERE run_id = ? AND seq < ? AND type = 'state' AND data NOT IN (?, ?)"
-        " ORDER BY seq DESC LIMIT 1",
-        (run_id, seq, *_IN_TURN),
-    )
-    return int(row[0]) if row else 0

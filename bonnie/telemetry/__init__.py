@@ -44,7 +44,9 @@ def captures_content() -> bool:
 
 def carrier_of(headers: Any) -> Carrier | None:
     """A malformed `traceparent` is ignored, as the standard asks."""
-    parent, state = ((headers or {}).get(name, "") for name in ("traceparent", "tracestate"))
+    parent, state = (
+        "" if headers is None else headers.get(name, "") for name in ("traceparent", "tracestate")
+    )
     if not _TRACEPARENT.fullmatch(parent):
         return None
     is_usable = 0 < len(state) <= MAX_TRACESTATE and state.isascii() and scrub(state) == state

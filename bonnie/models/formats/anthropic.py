@@ -13,7 +13,15 @@ from zlib import crc32
 from bonnie.models import errors
 from bonnie.models.errors import ProviderError
 from bonnie.models.formats import caching, media
-from bonnie.models.formats.base import Adapter, EncodedMessage, dumps, laid_out, plain_layout, replayed
+from bonnie.models.formats.base import (
+    Adapter,
+    EncodedMessage,
+    dumps,
+    dumps_with_array,
+    laid_out,
+    plain_layout,
+    replayed,
+)
 from bonnie.models.formats.parser import ReplyParser, count, joined, new_call
 from bonnie.models.formats.schemas import portable
 from bonnie.models.providers import PDF
@@ -65,19 +73,20 @@ class Messages(Adapter):
             cache = body.get("cache_control", _CACHE)
             marked = caching.breakpoints(prompt.messages, lambda message: self.encode(message).items)
             for index in marked if "cache_control" in body else {*marked, len(contents) - 1}:
-                contents[index] = _marked(contents[index], cache)
+                contents[index] = [*map(dumps, _marked([*map(json.loads, contents[index])], cache))]
             system = _marked(system, cache)
-        messages: list[Json] = []
+        turns: list[tuple[bytes, list[bytes]]] = []
         for message, blocks in zip(prompt.messages, contents, strict=True):
-            role = "assistant" if message.role == "assistant" else "user"
-            if messages and messages[-1]["role"] == role:
-                messages[-1]["content"] += blocks
+            role = b"assistant" if message.role == "assistant" else b"user"
+            if turns and turns[-1][0] == role:
+                turns[-1][1].extend(blocks)
             elif blocks:
-                messages.append({"role": role, "content": list(blocks)})
-        body |= tools | ({"system": system} if system else {}) | {"messages": messages}
-        return dumps(body), _Parser(self.source, progress, checksum)
+                turns.append((role, list(blocks)))
+        messages = [b'{"role":"%b","content":[%b]}' % (role, b",".join(blocks)) for role, blocks in turns]
+        body |= tools | ({"system": system} if system else {})
+        return dumps_with_array(body, "messages", messages), _Parser(self.source, progress, checksum)
 
-    def _contents(self, prompt: Prompt, checksum: int) -> tuple[list[Sequence[Json]], int]:
+    def _contents(self, prompt: Prompt, checksum: int) -> tuple[list[Sequence[bytes]], int]:
         """Each message's blocks, and the checksum of the whole prompt."""
         contents = []
         for message in prompt.messages:
@@ -101,7 +110,9 @@ class Messages(Adapter):
             if message.role == "tool":
                 result = {"type": "tool_result", "tool_use_id": message.call_id, "is_error": message.is_error}
                 blocks = [result | {"content": blocks if attached else text}]
-        return EncodedMessage(blocks, with_thinking, crc32(dumps(blocks)))
+        encoded = EncodedMessage.of(blocks, with_thinking)
+        encoded.checksum = crc32(b"[%b]" % b",".join(encoded.items))
+        return encoded
 
 
 def _in_words(message: Message) -> Message:

@@ -3,9 +3,10 @@
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 from urllib.parse import urlsplit
 
 from bonnie.models.errors import ProviderError
@@ -22,12 +23,23 @@ def dumps(value: Any) -> bytes:
     return _to_json(value).encode(errors="replace")
 
 
-class EncodedMessage(NamedTuple):
-    """A message in a provider's form. Requests share it, so it is copied before any change."""
+def dumps_with_array(fields: Json, name: str, entries: Iterable[bytes]) -> bytes:
+    """An object whose last field is an array of entries that are JSON already."""
+    with_empty_array = dumps({key: value for key, value in fields.items() if key != name} | {name: []})
+    return b"%b%b]}" % (with_empty_array.removesuffix(b"]}"), b",".join(entries))
 
-    items: Sequence[Json]
-    extra: Sequence[Json] = ()  # each format says what it keeps here
+
+@dataclass(slots=True)
+class EncodedMessage:
+    """A message in a provider's form, as the JSON that each later request repeats."""
+
+    items: Sequence[bytes]
+    extra: Sequence[bytes] = ()  # each format says what it keeps here
     checksum: int = 0
+
+    @classmethod
+    def of(cls, items: Iterable[Json], extra: Iterable[Json] = ()) -> "EncodedMessage":
+        return cls([*map(dumps, items)], [*map(dumps, extra)])
 
 
 class Adapter(ABC):
@@ -67,6 +79,10 @@ class Adapter(ABC):
         if encoded is None:
             encoded = message.encoded[self.key] = self._encode(message)
         return encoded
+
+    def encode_all(self, messages: Sequence[Message]) -> list[EncodedMessage]:
+        key = self.key
+        return [message.encoded.get(key) or self.encode(message) for message in messages]
 
     def substitute(self, message: Message, stand_in: Message) -> None:
         message.encoded[self.key] = self.encode(stand_in)

@@ -1,11 +1,13 @@
 """Chat Completions, as the compatible servers speak it."""
 
 import hashlib
+import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import chain
 
 from bonnie.models.formats import caching, media
-from bonnie.models.formats.base import Adapter, EncodedMessage, dumps, replayed, result_text
+from bonnie.models.formats.base import Adapter, EncodedMessage, dumps, dumps_with_array, replayed, result_text
 from bonnie.models.formats.chat_parser import ChatParser
 from bonnie.models.formats.parser import ReplyParser
 from bonnie.models.formats.schemas import portable
@@ -58,45 +60,44 @@ class Chat(Adapter):
         cache = None if "cache_control" in self.unsupported else body.get("cache_control", _CACHE)
         messages = self._history(prompt.messages, cache)
         if "any role order" in self.unsupported:
-            messages = _alternating(messages)
+            messages = [*map(dumps, _alternating(map(json.loads, messages)))]
         if prompt.system.strip():
             system = {"role": "system", "content": prompt.system}
-            messages.insert(0, _marked(system, cache) if cache else system)
-        body |= self._tools(prompt.tools) | {"messages": messages}
+            messages.insert(0, dumps(_marked(system, cache) if cache else system))
+        request = dumps_with_array(body | self._tools(prompt.tools), "messages", messages)
         names = {self._name(spec.name): spec.name for spec in prompt.tools} if self._is_gemini else {}
-        return dumps(body), ChatParser(self.source, progress, names)
+        return request, ChatParser(self.source, progress, names)
 
-    def _history(self, messages: Sequence[Message], cache: Json | None) -> list[Json]:
-        marked = caching.breakpoints(messages, self._can_mark) if cache else ()
+    def _history(self, messages: Sequence[Message], cache: Json | None) -> list[bytes]:
+        encoded = self.encode_all(messages)
+        entries = [each.items for each in encoded]
         # Claude's signatures cover the context lines of their own turn, so later turns cannot use them.
-        signed_from = caching.turn_start(messages) if self._is_claude else 0
-        history: list[Json] = []
-        after_results: list[Json] = []
-        for index, message in enumerate(messages):
-            encoded = self.encode(message)
-            if after_results and message.role != "tool":
-                history += after_results
-                after_results = []
-            for item in encoded.items:
-                if index < signed_from and "reasoning_details" in item:
-                    item = {name: value for name, value in item.items() if name != "reasoning_details"}
-                history.append(_marked(item, cache) if index in marked else item)
-            after_results += encoded.extra
-        return history + after_results
+        for index in range(caching.turn_start(messages) if self._is_claude else 0):
+            if messages[index].opaque:
+                entries[index] = [dumps(_unsigned(json.loads(item))) for item in entries[index]]
+        for index in caching.breakpoints(messages, self._can_mark) if cache else ():
+            entries[index] = [dumps(_marked(json.loads(item), cache)) for item in entries[index]]
+        for index in [index for index, each in enumerate(encoded) if each.extra]:
+            last_result = index  # nothing may stand between the results of one reply's calls
+            while last_result + 1 < len(messages) and messages[last_result + 1].role == "tool":
+                last_result += 1
+            entries[last_result] = [*entries[last_result], *encoded[index].extra]
+        return [*chain.from_iterable(entries)]
 
     def _can_mark(self, message: Message) -> bool:
         return message.role != "assistant" or (self._is_claude and bool(message.text.strip()))
 
     def _encode(self, message: Message) -> EncodedMessage:
         if message.role == "assistant":
-            return EncodedMessage([self._assistant(message)] if message.calls or message.text.strip() else [])
+            is_empty = not (message.calls or message.text.strip())
+            return EncodedMessage.of([] if is_empty else [self._assistant(message)])
         text, attached = media.split(message, self.endpoint)
         if message.role == "user":
-            return EncodedMessage([self._user(text, attached)])
+            return EncodedMessage.of([self._user(text, attached)])
         call_id = self._call_id(message.call_id)
         result = {"role": "tool", "tool_call_id": call_id, "content": result_text(message, text)}
         caption = f"[attachment] From the result of {call_id}:"
-        return EncodedMessage([result], [self._user(caption, attached)] if attached else [])
+        return EncodedMessage.of([result], [self._user(caption, attached)] if attached else [])
 
     def _name(self, name: str) -> str:
         """Gemini's function names begin with a letter or an underscore."""
@@ -148,7 +149,11 @@ def _marked(message: Json, cache: Json | None) -> Json:
     return message | {"content": [text | {"cache_control": cache}, *attached]}
 
 
-def _alternating(messages: list[Json]) -> list[Json]:
+def _unsigned(message: Json) -> Json:
+    return {name: value for name, value in message.items() if name != "reasoning_details"}
+
+
+def _alternating(messages: Iterable[Json]) -> list[Json]:
     """For chat templates that let a user speak only at the start, or after the assistant."""
     ordered: list[Json] = []
     for message in messages:

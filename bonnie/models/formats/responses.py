@@ -1,8 +1,19 @@
 """OpenAI's Responses API, with nothing stored at the provider."""
 
+import json
+from itertools import chain
+
 from bonnie.models import errors
 from bonnie.models.formats import caching, media
-from bonnie.models.formats.base import Adapter, EncodedMessage, dumps, laid_out, plain_layout, result_text
+from bonnie.models.formats.base import (
+    Adapter,
+    EncodedMessage,
+    dumps,
+    dumps_with_array,
+    laid_out,
+    plain_layout,
+    result_text,
+)
 from bonnie.models.formats.parser import ReplyParser, count, joined, new_call, without_thinking
 from bonnie.models.formats.schemas import portable
 from bonnie.models.providers import PDF
@@ -24,21 +35,21 @@ class Responses(Adapter):
     def begin(self, prompt: Prompt, progress: Progress) -> tuple[bytes, ReplyParser]:
         limit = self.endpoint.model.max_tokens
         body = self._settings(store=False, include=["reasoning.encrypted_content"], max_output_tokens=limit)
-        contents = [self.encode(message).items for message in prompt.messages]
+        contents = [each.items for each in self.encode_all(prompt.messages)]
         is_recent = caching.gpt_takes_breakpoints(self.endpoint.model_id)
         if is_recent is None:  # a deployment may have any name, so Azure is tried until it refuses
             is_recent = self.endpoint.provider == "azure"
         has_breakpoints = is_recent and "breakpoints" not in self.unsupported
         if has_breakpoints:
             for index in caching.breakpoints(prompt.messages, lambda message: message.role != "assistant"):
-                contents[index] = [_marked(*contents[index])]
+                contents[index] = [dumps(_marked(json.loads(*contents[index])))]
         if prompt.system.strip() and is_recent:  # some of these never cache `instructions`
             system = {"role": "developer", "content": [_text(prompt.system)]}
-            contents.insert(0, [_marked(system) if has_breakpoints else system])
+            contents.insert(0, [dumps(_marked(system) if has_breakpoints else system)])
         elif prompt.system.strip():
             body["instructions"] = prompt.system
-        body |= self._tools(prompt.tools) | {"input": [item for items in contents for item in items]}
-        return dumps(body), _Parser(self.source, progress)
+        request = dumps_with_array(body | self._tools(prompt.tools), "input", chain.from_iterable(contents))
+        return request, _Parser(self.source, progress)
 
     def _encode(self, message: Message) -> EncodedMessage:
         if message.role == "assistant":
@@ -46,13 +57,13 @@ class Responses(Adapter):
             items = [_item(entry, part) for entry, part in laid_out(message, layout)]
             while items and items[-1]["type"] == "reasoning":  # refused without the item that it led to
                 items.pop()
-            return EncodedMessage(items)
+            return EncodedMessage.of(items)
         text, attached = media.split(message, self.endpoint)
         parts = [_text(result_text(message, text)), *map(_media, attached)]
         if message.role == "user":
-            return EncodedMessage([{"role": "user", "content": parts}])
+            return EncodedMessage.of([{"role": "user", "content": parts}])
         output = parts if attached else parts[0]["text"]
-        return EncodedMessage(
+        return EncodedMessage.of(
             [{"type": "function_call_output", "call_id": message.call_id, "output": output}]
         )
 

@@ -43,7 +43,7 @@ class AskModel(SlowStep):
             )
 
     def _ask_or_compact(self, turn: Turn) -> Write:
-        prompt = replace(_prompt(turn), is_probe=self.during_outage)
+        prompt = _prompt(turn, is_probe=self.during_outage)
         if _is_nearly_full(turn, prompt.messages) and (older := compaction.older_part(turn.transcript)):
             return _summarise(turn, older)
         try:
@@ -122,11 +122,11 @@ class EndCompaction(Write):
         lifecycle.end_compaction(tx, run)
 
 
-def _prompt(turn: Turn) -> Prompt:
+def _prompt(turn: Turn, *, is_probe: bool) -> Prompt:
     config, schema = turn.resolved, turn.transcript.origin.output_schema
     system = config.system if schema is None else f"{config.system}\n\n{output.instruction(schema)}".strip()
     messages = turn.transcript.messages_for_model(_preface(turn.channel, turn.run.kind))
-    return Prompt(system, messages, config.specs, turn.run.id)
+    return Prompt(system, messages, config.specs, turn.run.id, is_probe=is_probe)
 
 
 @lru_cache(maxsize=256)
@@ -184,7 +184,7 @@ def _complete(turn: Turn, prompt: Prompt, progress: Progress) -> Reply:
             progress,
             turn.model_stop,
         )
-        return replace(reply, usage=note_call(replace(reply.usage, model=reply.model or model.name)))
+        return replace(reply, usage=note_call(reply.usage, reply.model or model.name))
 
     return in_chat_span(turn, prompt, ask)
 

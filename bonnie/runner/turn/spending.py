@@ -18,9 +18,9 @@ from bonnie.values import Usage
 log = logging.getLogger("bonnie")
 
 
-def note_call(turn: Turn, usage: Usage) -> Usage:
+def note_call(turn: Turn, usage: Usage, model: str = "") -> Usage:
     """The usage with its cost. It stays in `turn.unsaved_calls` until a step takes it to be saved."""
-    config, model = turn.services.config, scrub(usage.model)
+    config, model = turn.services.config, scrub(model or usage.model)
     usage = replace(usage, model=model, cost=config.prices.cost(model, usage))
     turn.unsaved_calls.append(usage)
     guard_step.note_spending(turn, usage)
