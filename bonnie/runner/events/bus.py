@@ -15,7 +15,7 @@ RECENT_EVENTS = 1024  # for each run
 RECENT_BYTES = 2 * 1024 * 1024  # for all runs
 BACKLOG_BYTES = 4 * 1024 * 1024  # what one reader may leave unread
 EVENT_BYTES = 500  # of memory, besides its text
-_DELTAS = {"message_update": "Chunk", "reasoning_delta": "Delta"}  # where each has its text
+DELTAS = {"message_update": "Chunk", "reasoning_delta": "Delta"}  # where each has its text
 
 
 class LiveEvent(NamedTuple):
@@ -144,7 +144,7 @@ class EventBus:
         joined: list[LiveEvent] = []
         for (_, event_type), group in groupby(recent, key=lambda event: (event.seq, event.type)):
             events = list(group)
-            if name := _DELTAS.get(event_type):
+            if name := DELTAS.get(event_type):
                 text = "".join(event.data[name] for event in events)
                 events = [events[0]._replace(data={name: text}, size=EVENT_BYTES + len(text))]
             joined += events

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from bonnie import wire
 from bonnie.errors import JournalUnavailable
 from bonnie.journal import Journal
-from bonnie.runner.events.bus import EventBus, LiveEvent
+from bonnie.runner.events.bus import DELTAS, EventBus, LiveEvent
 from bonnie.store.records import (
     CancelRequested,
     ModelReply,
@@ -62,7 +62,7 @@ def follow(
             yield fresh
             if last_round:
                 return
-            if live:
+            if any(each.type in DELTAS for each in live):
                 time.sleep(PACE_SECONDS)
             is_quiet = not subscription.wait(1)
             if catching_up := is_quiet and time.monotonic() > polled_at + POLL_SECONDS:
