@@ -20,7 +20,7 @@ from bonnie.settings import setting
 from bonnie.store import occurrences, outbox
 from bonnie.store.occurrences import Occurrence
 from bonnie.store.transaction import Transaction
-from bonnie.threads import spawn
+from bonnie.threads import PeriodicJobs, spawn
 
 __all__ = ["Clock", "Dispatch", "Fire", "Schedule"]
 
@@ -29,7 +29,7 @@ log = logging.getLogger("bonnie")
 TOPIC = "schedules"  # rung when an occurrence is saved as pending
 KINDS = ("manual", "external", "cron")
 TICK_SECONDS = 1
-REST_SECONDS = 0.02  # between ticks, however many rings come
+REST_SECONDS = 0.02  # between ticks, however many wake-ups come
 GRACE = timedelta(minutes=1)  # a firing later than this has been missed
 SKEW = timedelta(seconds=5)  # how far an outside cron's clock may be ahead of this one
 HORIZON = timedelta(days=1)  # a firing further ahead came from a wrong clock, and must not end catching up
@@ -177,19 +177,13 @@ class _Ticker:
         self._occurrences.stop()
 
     def _run(self) -> None:
-        from schedule import Scheduler
-
-        scheduler = Scheduler()
-        scheduler.every(TICK_SECONDS).seconds.do(self.tick)
-        scheduler.run_all()
+        jobs = PeriodicJobs()
+        jobs.every(TICK_SECONDS, self.tick)
         while not self._stopping.wait(REST_SECONDS):
-            idle = scheduler.idle_seconds or 0
-            # `schedule` keeps local wall time, so it would sleep through an hour that is repeated.
-            if idle > TICK_SECONDS or self._wakeup.wait(idle):
+            jobs.run_pending()
+            if self._wakeup.wait(TICK_SECONDS):
                 self._wakeup.clear()
-                scheduler.run_all()
-            else:
-                scheduler.run_pending()
+                self.tick()
 
     def tick(self) -> None:
         with self._lock:
