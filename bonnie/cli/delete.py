@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from bonnie.cli.journals import journal_option, warn_of_unreached_files
+from bonnie.cli.journals import journal_option, vacuum_option, warn_of_unreached_files, yes_option
 from bonnie.cli.terminal import echo_json, one_line
 from bonnie.journal import Journal
 from bonnie.operations import erasure
@@ -14,13 +14,8 @@ from bonnie.operations.wording import plural
 @click.command()
 @click.argument("run_id")
 @journal_option
-@click.option("--yes", "-y", is_flag=True, help="Do not ask first. Only a terminal is asked.")
-@click.option(
-    "--vacuum/--no-vacuum",
-    default=True,
-    show_default=True,
-    help="Also clear old copies of its rows. On SQLite, a server's writes wait meanwhile.",
-)
+@yes_option
+@vacuum_option
 @click.option("--json", "as_json", is_flag=True, help="Print the erased IDs as JSON.")
 def delete(run_id: str, journal: Journal, yes: bool, vacuum: bool, as_json: bool) -> None:
     """Erase a conversation for good, with its children and files."""

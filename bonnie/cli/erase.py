@@ -4,7 +4,7 @@ import sys
 
 import click
 
-from bonnie.cli.journals import journal_option
+from bonnie.cli.journals import journal_option, vacuum_option, yes_option
 from bonnie.cli.terminal import echo, echo_json, echo_table, one_line
 from bonnie.journal import Journal
 from bonnie.operations import erasure, principal_erasure
@@ -15,13 +15,8 @@ from bonnie.operations.wording import plural
 @click.command()
 @click.argument("principal")
 @journal_option
-@click.option("--yes", "-y", is_flag=True, help="Do not ask first. Only a terminal is asked.")
-@click.option(
-    "--vacuum/--no-vacuum",
-    default=True,
-    show_default=True,
-    help="Write the journal afresh, so that no stray copy stays in it. A server's writes wait meanwhile.",
-)
+@yes_option
+@vacuum_option
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 def erase(principal: str, journal: Journal, yes: bool, vacuum: bool, as_json: bool) -> None:
     """Erase for good all that a principal, such as shop:17, owns.

@@ -1,4 +1,4 @@
-"""The `--journal` option of the commands that work on the journal itself, with or without a server."""
+"""The options of the commands that work on the journal itself, with or without a server."""
 
 import click
 
@@ -19,6 +19,14 @@ journal_option = click.option(
     metavar="FOLDER|URL",
     callback=_named,
     help="The journal's folder, or its PostgreSQL URL.  [default: $BONNIE_JOURNAL, else .bonnie]",
+)
+# For the commands that erase.
+yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask first. Only a terminal is asked.")
+vacuum_option = click.option(
+    "--vacuum/--no-vacuum",
+    default=True,
+    show_default=True,
+    help="Also clear old copies of the erased rows. On SQLite, a server's writes wait meanwhile.",
 )
 
 

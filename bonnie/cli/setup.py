@@ -171,7 +171,8 @@ def github(url: str, name: str, org: str) -> None:
         f"Permissions     {', '.join(f'{scope}: {level}' for scope, level in permissions.items())}\n"
         f"Events          {', '.join(channel.events)}\n\n"
         f"This link fills in all but the secret:\n{site}{owner}/settings/apps/new?{query}\n\n"
-        "Then set GITHUB_APP_ID, generate a key for GITHUB_APP_PRIVATE_KEY, and install the App."
+        "Then set GITHUB_APP_ID, generate a key for GITHUB_APP_PRIVATE_KEY, and install the App.\n"
+        "For approvers such as github-team:org/slug, also give it the organisation's Members: read."
     )
 
 
