@@ -272,6 +272,12 @@ class SqliteBackend:
         db.execute("PRAGMA cache_size = -512")
         return db
 
+    def _connect_writer(self) -> Database:
+        db = self._connect()
+        db.execute("PRAGMA cache_size = -4096")  # room for all that a group changes
+        db.execute("PRAGMA temp_store = MEMORY")  # or savepoints would copy each page to a temporary file
+        return db
+
     def _refuse_newer(self) -> None:
         with closing_database(self.path) as db:
             version = _pragma(db, "user_version")
@@ -360,7 +366,7 @@ class SqliteBackend:
             raise JournalUnavailable(f"The journal cannot be locked: {error.strerror}.") from None
         group = self._group = _Group()
         try:
-            db = self._writer = self._writer or self._connect()
+            db = self._writer = self._writer or self._connect_writer()
             group.changes = db.conn.total_changes
             db.conn.execute("BEGIN IMMEDIATE")
             self._check_version(db)

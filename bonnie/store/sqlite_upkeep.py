@@ -96,6 +96,8 @@ def _between_commits(backend: SqliteBackend) -> Iterator[Database]:
         db = Database(tx.connection, execute_plugins=False)
         db.execute("COMMIT")
         db.execute("PRAGMA busy_timeout = 200")  # so that a long reader does not hold the writers up too
+        db.execute("PRAGMA temp_store = DEFAULT")  # a vacuum's copy of the journal may not fit in memory
         yield db
+        db.execute("PRAGMA temp_store = MEMORY")
         db.execute(f"PRAGMA busy_timeout = {BUSY_SECONDS * 1000}")
         db.execute("BEGIN IMMEDIATE")
