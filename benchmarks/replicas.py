@@ -24,6 +24,7 @@ from proxy import Proxy
 from soak import KINDS
 from soak_replicas import ReplicaSoak
 from support import Gunicorn, until
+from takeover import kill, stop
 
 from bonnie.journal import Journal
 from bonnie.operations import transfer
@@ -161,12 +162,13 @@ def seconds_of(action, *arguments):
 
 
 def main():
-    rows = {row.__name__: row for row in (faults, scale, distance, parked)}
+    rows = {row.__name__: row for row in (faults, kill, stop, scale, distance, parked)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(rows)}; by default all")
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=20, help="for each rate that is measured")
+    parser.add_argument("--takeovers", type=int, default=3, help="how many are timed, for kill and stop")
     parser.add_argument("--parked", type=int, default=100_000)
     options = parser.parse_args()
     if unknown := set(options.rows) - set(rows):

@@ -105,6 +105,10 @@ class Node:
                     ending.join(0.01)
 
     def fire_timers(self) -> None:
+        if inherited := self._runtime.inherited_tasks:
+            with self._journal.transaction() as tx:
+                still_kept = broker_holds.hold_lapsed(tx, inherited)
+            inherited &= still_kept
         timers.fire_due(self._journal, self._runtime.config.redelivery_seconds, self._draining.copy())
 
     def _ensure_thread(self) -> None:
@@ -174,7 +178,7 @@ class Node:
             if leads and not self.is_leader:
                 self._connect_relay(True)
                 with self._journal.transaction() as tx:
-                    broker_holds.hold_all(tx)
+                    self._runtime.inherited_tasks = broker_holds.hold_lapsed(tx)
                 self.is_leader = True
         except JournalUnavailable:
             return True  # the member's lease says how long the role may be kept like this

@@ -34,6 +34,7 @@ class Runtime:
         self.stopping = threading.Event()  # this process is shutting down
         self.leader_jobs: list[tuple[float, Callable[[], object]]] = []  # each with its interval in seconds
         self.executor: Executor | None = None  # while this process is a member of the journal
+        self.inherited_tasks: set[str] = set()  # runs whose JetStream delivery is yet to be taken over
         self.health = Health(journal)
         self.input_guards = InputGuards(journal, config.guards)
         if config.guards.quotas:

@@ -1,4 +1,4 @@
-"""What the journal keeps about JetStream tasks: their attempts, and the messages that were refused."""
+"""What the journal keeps about JetStream tasks: attempts, open deliveries, and refused messages."""
 
 import json
 from typing import NamedTuple
@@ -18,7 +18,18 @@ class Attempt(NamedTuple):
     agent_id: str
 
 
+class OpenDelivery(NamedTuple):
+    """An admitted message that is not acknowledged yet. With this, the next leader can take it over."""
+
+    run_id: str
+    input_id: str
+    consumer: str
+    ack_subject: str
+    kept_until: float  # before this, the broker gives it to no other agent
+
+
 _ATTEMPT = ", ".join(Attempt._fields)
+_DELIVERY = "nats-delivery:"  # with an input's ID, the name of a fact
 
 
 def add_attempt(tx: Transaction, attempt: Attempt, seq: int, *, has_events: bool) -> None:
@@ -50,6 +61,19 @@ def unpublished(db: ReadTransaction, limit: int) -> list[tuple[Attempt, int, int
 
 def mark_published(tx: Transaction, run_id: str, seq: int) -> None:
     tx.execute("UPDATE nats_attempts SET published_seq = ? WHERE run_id = ?", (seq, run_id))
+
+
+def open_deliveries(db: ReadTransaction) -> list[OpenDelivery]:
+    rows = db.all("SELECT value FROM facts WHERE name LIKE ?", (f"{_DELIVERY}%",))
+    return [OpenDelivery(*json.loads(value)) for (value,) in rows]
+
+
+def save_delivery(tx: Transaction, delivery: OpenDelivery) -> None:
+    tx.set_meta(_DELIVERY + delivery.input_id, list(delivery))
+
+
+def forget_delivery(tx: Transaction, input_id: str) -> None:
+    tx.execute("DELETE FROM facts WHERE name = ?", (_DELIVERY + input_id,))
 
 
 def find_refusal(db: ReadTransaction, delivery: str) -> Json | None:

@@ -178,14 +178,29 @@ def test_a_leader_that_loses_its_lease_joins_again_while_a_tasks_tool_runs(start
         may_end.set()
 
 
-def test_after_a_restart_the_run_goes_on_and_its_result_stays_in_the_journal(start, plain, results):
+def test_after_a_restart_the_run_goes_on_and_its_result_is_published(start, plain, results):
     agent = start(threading.Event())
     plain.publish("tasks", {"task_id": "t", "text": "hi"})
     (prompt,) = until(lambda: agent._profile.model.prompts)
     agent.stop()
-    assert start("Done.").attach(prompt.run_id).wait(30).response == "Done."
-    plain.flush()
-    assert results.empty()
+    start("Done.")
+    assert take(results) == {
+        "task_id": "t",
+        "run_id": prompt.run_id,
+        "state": "completed",
+        "response": "Done.",
+    }
+    plain.publish("tasks", {"task_id": "t", "text": "hi"})
+    assert take(results)["error"] == "duplicate task"
+
+
+def test_a_reply_that_was_all_said_beside_a_call_is_the_result(start, plain, results):
+    def note() -> str:
+        return "noted"
+
+    start(["All noted.", call("note")], "", tools=[note])
+    plain.publish("tasks", {"task_id": "t", "text": "hi"})
+    assert take(results)["response"] == "All noted."
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,9 @@ def test_a_stream_that_is_made_again_does_not_get_an_old_result(start, plain, re
     assert take(results)["response"] == "two"
 
 
-def test_after_a_stop_the_same_attempt_goes_on_only_at_its_redelivery(start, plain, results):
+def test_after_a_stop_that_outlasts_the_ack_wait_the_same_attempt_goes_on_only_at_its_redelivery(
+    start, plain, results
+):
     provision(plain, ack_wait=1)
     events = plain.listen("shop.events")
     first = start(threading.Event())
@@ -98,10 +100,12 @@ def test_a_lost_ack_sends_the_saved_result_again_and_the_stream_keeps_one(start,
 
 
 def test_a_turn_that_is_not_redelivered_in_time_fails_with_that_reason(start, plain, results):
+    provision(plain, ack_wait=jetstream.MARGIN_SECONDS)  # too short for a takeover
     first = start(threading.Event())
     plain.store("shop.tasks", task())
     (prompt,) = until(lambda: first.prompts)
     first.stop()
+    plain.call(plain.js.purge_stream(INPUT))
     second = start("Never.", redelivery_timeout=0.1)
     run = second.attach(prompt.run_id).wait(30)
     assert (run.state, second.prompts) == ("failed", []) and "not redelivered" in run.error
@@ -151,12 +155,14 @@ def test_a_subagent_is_held_and_released_with_its_task(start, plain, broker, cau
 
 
 def test_a_subagent_ends_with_a_task_that_is_not_redelivered(start, plain):
+    provision(plain, ack_wait=jetstream.MARGIN_SECONDS)
     model = ScriptedModel(threading.Event(), "Never.")
     tools = [Subagent("helper", instructions="Help.", model=model)]
     first = start(call("delegate", agent="helper", task="Count"), tools=tools)
     plain.store("shop.tasks", task())
     (prompt,) = until(lambda: model.prompts)
     first.stop()
+    plain.call(plain.js.purge_stream(INPUT))
     second = start("Never.", tools=tools, redelivery_timeout=0.1)
     assert "not redelivered" in second.attach(first.prompts[0].run_id).wait(30).error
     assert second.attach(prompt.run_id).get().state == "cancelled"

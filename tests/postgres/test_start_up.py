@@ -1,11 +1,13 @@
 """Whatever is wrong with the database stops start-up with one line, which never holds the password."""
 
+import os
 import subprocess
 import sys
 from contextlib import closing
 
 import pytest
-from databases import PASSWORD, free_port
+from broker_support import certificate
+from databases import PASSWORD, Cluster, free_port
 from support import BIN, until
 
 from bonnie import ConfigError, Sandbox
@@ -51,6 +53,24 @@ def test_a_database_that_refuses(make_agent, postgres):
     assert_refused(make_agent, postgres.url(port=free_port()), "refused", "Check the host and the port")
     postgres.sql("CREATE DATABASE latin TEMPLATE template0 ENCODING 'LATIN1'")
     assert_refused(make_agent, postgres.url().replace("/postgres?", "/latin?"), "LATIN1")
+
+
+@pytest.mark.slow
+def test_tls_is_used_and_a_certificate_from_another_authority_is_refused(make_agent, tmp_path):
+    cluster = Cluster(ssl="on", ssl_cert_file="../cert.pem", ssl_key_file="../key.pem")
+    root, key = certificate(cluster.folder)
+    os.chmod(key, 0o600)
+    os.chown(key, cluster.folder.stat().st_uid, -1)
+    (cluster.folder / "data/pg_hba.conf").write_text("hostssl all all 127.0.0.1/32 password\n")
+    with cluster:
+        for settings in ({"sslmode": "require"}, {"sslmode": "verify-full", "sslrootcert": root}):
+            agent = make_agent("hello", journal=cluster.url(**settings))
+            agent.start()
+            assert agent.at("a").send("hi").response == "hello"
+            agent.stop()
+        wrong = cluster.url(sslmode="verify-full", sslrootcert=certificate(tmp_path)[0])
+        assert_refused(make_agent, wrong, "certificate verify failed", "sslmode=")
+        assert_refused(make_agent, cluster.url(sslmode="disable"), "no encryption", "sslmode=")
 
 
 def test_a_user_needs_only_a_schema_of_its_own(make_agent, postgres):

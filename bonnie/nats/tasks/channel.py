@@ -3,21 +3,23 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import ClassVar
 
 from bonnie.errors import ConfigError
 from bonnie.nats.connection import Connection
 from bonnie.nats.envelopes import check_number
 from bonnie.nats.service import Subscriber, inspect_subscriptions
-from bonnie.nats.tasks import jetstream, late_results, messages
+from bonnie.nats.tasks import jetstream, messages
 from bonnie.nats.tasks.core import CoreTasks
 from bonnie.nats.tasks.intake import StreamIntake
-from bonnie.nats.tasks.jetstream import Consumer, Stream
+from bonnie.nats.tasks.jetstream import ACK_WAIT_SECONDS, Consumer, Stream
+from bonnie.nats.tasks.late_results import LateResults
 from bonnie.nats.tasks.status import StatusEvents, StatusReplies
 from bonnie.nats.tasks.stream import StreamTasks
 from bonnie.nats.tasks.subjects import TaskRoutes, check_token, digest
 from bonnie.protocols import Finding
+from bonnie.store.sqlite import SqliteBackend
 from bonnie.values import Run
 from bonnie.views.routing import MountContext
 
@@ -78,14 +80,18 @@ class NatsTasks(TaskRoutes):
 
     def _consumers(self) -> list[Consumer]:
         stream, shared, agent = self.input_stream_name, self._shared_consumer, self.agent_id
+        backend = self._runtime.journal.backend
+        lease = 0 if isinstance(backend, SqliteBackend) else backend.url.lease_seconds
+        # Longer than a killed leader's lease, so that the next one can take its messages over.
+        consumer = partial(Consumer, stream, ack_wait=max(ACK_WAIT_SECONDS, 2 * lease))
         consumers = [
-            Consumer(stream, shared, self.subject, FLEET_ACK_PENDING),
-            Consumer(stream, f"{shared}_{agent}", self.answer_route(agent), self.concurrency),
+            consumer(shared, self.subject, FLEET_ACK_PENDING),
+            consumer(f"{shared}_{agent}", self.answer_route(agent), self.concurrency),
         ]
         if self.targeted_tasks:
             route = self.targeted_route(agent)
             consumers.append(
-                Consumer(stream, f"bonnie-target-{digest(f'{shared}.{route}')}", route, self.concurrency)
+                consumer(f"bonnie-target-{digest(f'{shared}.{route}')}", route, self.concurrency)
             )
         return consumers
 
@@ -123,7 +129,7 @@ class NatsTasks(TaskRoutes):
                 closing.callback(lambda: line.call(events.close()))
             line.call(tasks.open(self._consumers(), configs.get("results")))
             closing.callback(lambda: line.call(tasks.close()))
-            closing.enter_context(late_results.publishing(runtime, publish_late))
+            closing.enter_context(LateResults(runtime, publish_late).publishing())
             replies = StatusReplies(line, runtime, agent)
             for base, cancels in ((self.command_subject, True), (self.query_subject, False)):
                 if base:

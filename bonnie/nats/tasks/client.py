@@ -305,7 +305,7 @@ class _Reader:
             self._puller = puller
         if (message := await self._puller.pull()) is None:
             return None
-        self._held = message, line.start(self._puller.report_progress(message))
+        self._held = message, line.start(self._puller.report_progress(self._puller.delivery_of(message)))
         return message.data
 
     def settle(self, *, is_handled: bool) -> None:

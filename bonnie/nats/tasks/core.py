@@ -1,18 +1,19 @@
-"""Tasks on Core NATS: no message is stored, and each result is published once."""
+"""Tasks on Core NATS: the broker stores nothing, and a turn's result goes out through the outbox."""
 
 import logging
 import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from nats.aio.msg import Msg
 
-from bonnie.errors import Declined, JournalUnavailable, Unavailable
+from bonnie.errors import Declined, Unavailable
 from bonnie.nats.connection import Connection
 from bonnie.nats.loop import shared
-from bonnie.nats.tasks import late_results, messages
-from bonnie.nats.tasks.intake import admit_answer, as_refusal, has_ended, vetted_edit
+from bonnie.nats.tasks import messages
+from bonnie.nats.tasks.intake import admit_answer, as_refusal, vetted_edit
+from bonnie.nats.tasks.late_results import LateResults
 from bonnie.nats.tasks.messages import Incoming, Task, TaskAnswer, TaskRejected, trace_of
 from bonnie.nats.tasks.subjects import TaskRoutes
 from bonnie.runner.runtime import Runtime
@@ -26,7 +27,7 @@ REMEMBERED_IDS = 4096
 
 
 class CoreTasks:
-    """It outlives a connection, so a turn that ends after a reconnect still has its result published."""
+    """It outlives a connection, since the turns that it waits for do."""
 
     def __init__(
         self,
@@ -46,22 +47,24 @@ class CoreTasks:
         self._taking = threading.Lock()  # held from taking a message until it has its place in `_behind`
         self._behind: dict[str, deque[tuple[Incoming, Msg]]] = {}  # by the task ID that is being handled
         self._seen: OrderedDict[str, str] = OrderedDict()  # run IDs by task ID
+        self._results = LateResults(runtime, self._publish_saved)
 
     @contextmanager
     def serve(self, line: Connection) -> Iterator[None]:
         self._line = line
         subjects = (self._routes.answer_subject, self._routes.subject)
         subscriptions = [line.call(line.subscribe(subject, self._receive)) for subject in subjects]
-        with late_results.publishing(self._runtime, self._publish_late):
+        with self._results.publishing():
             yield
-        if line.is_up:  # this is a stop: a turn that still ends has its result published
+        if line.is_up:  # this is a stop: what is in the buffer is still admitted
             for subscription in subscriptions:
                 line.call(line.unsubscribe(subscription))
             with self._changed:
                 self._changed.wait_for(lambda: not self._workers)
 
-    def _publish_late(self, task_id: str, run: Run, message_id: str) -> None:
+    def _publish_saved(self, task_id: str, run: Run, message_id: str) -> None:
         self._publish(messages.result(task_id, run))
+        self._line.call(self._line.flush())  # the outbox keeps it until the broker has it
 
     def _publish(self, result: Json) -> None:
         line = self._line
@@ -117,24 +120,20 @@ class CoreTasks:
                     return
                 incoming, message = self._behind[task_id].popleft()
             try:
-                run = self._outcome(self._admit(incoming, message))
-                result = messages.result(task_id, run) if has_ended(run) else None
+                self._await_result(self._admit(incoming, message))
+                result = None
             except Declined as declined:
                 result = messages.result(task_id, None, str(declined))
             except Exception as error:
                 result = self._refused(task_id, as_refusal(error))
             self._finish(result)
 
-    def _outcome(self, admitted: Admitted) -> Run:
-        def is_abandoned() -> bool:
-            # A node that has only lost its lease cannot hand over the lead or join again until this ends.
-            is_owed = self._runtime.stopping.is_set() and self._runtime.is_executing(admitted.run_id)
-            return self._is_stopped() and not is_owed
-
-        try:
-            return self._runtime.wait(admitted.run_id, admitted.input_id, abandoned=is_abandoned)
-        except JournalUnavailable:  # the task is saved and will go on, so an error would be untrue
-            return Run(admitted.run_id, "interrupted")
+    def _await_result(self, admitted: Admitted) -> None:
+        """This keeps the task's slot, and keeps its result ahead of any refusal of its next message."""
+        with suppress(Unavailable):  # the task is saved and will go on, so an error would be untrue
+            self._runtime.wait(admitted.run_id, admitted.input_id, abandoned=self._is_stopped)
+            if not self._is_stopped():
+                self._results.publish_due()
 
     def _admit(self, incoming: Incoming, message: Msg) -> Admitted:
         address = f"nats/{incoming.task_id}"

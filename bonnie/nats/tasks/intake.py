@@ -6,10 +6,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-from nats.aio.msg import Msg
-
 from bonnie.errors import BonnieError, Declined, InvalidRunId, NotFound, RunNotWaiting, Unavailable
 from bonnie.nats.tasks import messages
+from bonnie.nats.tasks.jetstream import Delivery
 from bonnie.nats.tasks.messages import Incoming, Task, TaskAnswer, TaskRejected, trace_of
 from bonnie.nats.tasks.subjects import digest
 from bonnie.redaction import safe_traceback, scrub
@@ -18,7 +17,7 @@ from bonnie.runner.runtime import POLL_SECONDS, Runtime
 from bonnie.runner.state import broker_holds
 from bonnie.runner.state.admission import Admitted, admit
 from bonnie.store import inbox, nats_tasks, rejections, runs
-from bonnie.store.nats_tasks import Attempt
+from bonnie.store.nats_tasks import Attempt, OpenDelivery
 from bonnie.store.runs import RunRow
 from bonnie.store.transaction import Transaction
 from bonnie.values import Edit, Input, Json, Run
@@ -81,14 +80,30 @@ class StreamIntake:
         self._runtime, self._agent_id, self._answer_route = runtime, agent_id, answer_route
         self._has_events = has_events
 
-    def settle(self, message: Msg, is_lost: Callable[[], bool]) -> Json | None:
+    def left_open(self) -> list[tuple[OpenDelivery, AcceptedTask]]:
+        """The deliveries that an earlier leader admitted, and that the broker still keeps for this agent."""
+        with self._runtime.journal.read() as db:
+            return [
+                (left, AcceptedTask(attempt.task_id, attempt.attempt_id, left.run_id, left.input_id))
+                for left in nats_tasks.open_deliveries(db)
+                if left.kept_until > db.now and (attempt := nats_tasks.find_attempt(db, left.run_id))
+            ]
+
+    def forget(self, delivery: Delivery) -> None:
+        if delivery.input_id:
+            with self._runtime.journal.transaction(concurrent=True) as tx:
+                nats_tasks.forget_delivery(tx, delivery.input_id)
+
+    def settle(
+        self, delivery: Delivery, left: AcceptedTask | None, is_lost: Callable[[], bool]
+    ) -> Json | None:
         """The delivery's result, once it is on disk. None leaves the message to be delivered again."""
         try:
-            taken = self._take(message)
+            taken = left or self._take(delivery)
             if not isinstance(taken, AcceptedTask):
                 return taken
             try:
-                run = self._outcome(taken, is_lost)
+                run = self._outcome(taken, delivery, is_lost)
             except NotFound:
                 return self._result(taken.attempt_id, taken.task_id, None, "the run was deleted")
         except Unavailable as error:
@@ -96,21 +111,21 @@ class StreamIntake:
             return None
         return self._result(taken.attempt_id, taken.task_id, run) if run else None
 
-    def _take(self, message: Msg) -> AcceptedTask | Json:
-        at = message.metadata
+    def _take(self, delivery: Delivery) -> AcceptedTask | Json:
+        message, at = delivery.message, delivery.message.metadata
         # The time tells a sequence from the same one in a stream that was deleted and made again.
-        delivery = f"nats:{at.stream}:{at.sequence.stream}:{at.timestamp.timestamp():.6f}"
+        key = f"nats:{at.stream}:{at.sequence.stream}:{at.timestamp.timestamp():.6f}"
         with self._runtime.journal.read() as db:
-            if saved := nats_tasks.find_refusal(db, delivery):
+            if saved := nats_tasks.find_refusal(db, key):
                 return saved
         incoming = Incoming()
         try:
             incoming = (TaskAnswer if message.subject == self._answer_route else Task).read(message.data)
             incoming.check(self._agent_id)
             if isinstance(incoming, Task):
-                return self._take_task(incoming, message, delivery)
+                return self._take_task(incoming, delivery, key)
             assert isinstance(incoming, TaskAnswer)
-            return self._take_answer(incoming, message)
+            return self._take_answer(incoming, delivery)
         except Unavailable:
             raise
         except Exception as error:
@@ -119,18 +134,21 @@ class StreamIntake:
             attempt = refusal.run and nats_tasks.find_attempt(tx, refusal.run.id)
             attempt_id = attempt.attempt_id if attempt else _new_attempt_id()
             result = self._result(attempt_id, incoming.echoed_id, refusal.run, str(refusal))
-            nats_tasks.add_refusal(tx, delivery, result)
+            nats_tasks.add_refusal(tx, key, result)
             address = refusal.run.address if refusal.run else ""
             if not is_in_trace:
                 rejections.note(tx, messages.CHANNEL, "refused", str(refusal), address=address)
         return result
 
-    def _take_task(self, task: Task, message: Msg, delivery: str) -> AcceptedTask:
+    def _take_task(self, task: Task, delivery: Delivery, key: str) -> AcceptedTask:
         attempt_id = _new_attempt_id()
         given = self._runtime.input_guards.check(
-            task.as_input(message, key=delivery, address=f"nats/js/{attempt_id}", redelivered_by_broker=True)
+            task.as_input(
+                delivery.message, key=key, address=f"nats/js/{attempt_id}", redelivered_by_broker=True
+            )
         )
-        with self._runtime.journal.transaction(concurrent=True) as tx:
+        # Only as the leader, since the next one looks just once for deliveries to take over.
+        with self._runtime.journal.transaction(concurrent=True, as_leader=True) as tx:
             admitted = admit(tx, given, self._runtime.config.limits)
             if admitted.outcome != "duplicate":
                 attempt = Attempt(task.task_id, attempt_id, admitted.run_id, self._agent_id)
@@ -139,9 +157,10 @@ class StreamIntake:
                 )
             elif earlier := nats_tasks.find_attempt(tx, admitted.run_id):
                 attempt_id = earlier.attempt_id
+            _save(tx, delivery, admitted.run_id, admitted.input_id)
         return AcceptedTask(task.task_id, attempt_id, admitted.run_id, admitted.input_id)
 
-    def _take_answer(self, answer: TaskAnswer, message: Msg) -> AcceptedTask:
+    def _take_answer(self, answer: TaskAnswer, delivery: Delivery) -> AcceptedTask:
         runtime = self._runtime
         with runtime.journal.read() as db:
             attempt, run = nats_tasks.find_attempt(db, answer.run_id), runs.find(db, answer.run_id)
@@ -150,18 +169,24 @@ class StreamIntake:
         key = f"nats-answer:{digest(f'{run.id} {answer.message_id}')}"
         edit = vetted_edit(runtime, answer, run.id)
         given = answer.as_input(
-            key=key, run_id=run.id, edit=edit, redelivered_by_broker=True, trace=trace_of(message)
+            key=key, run_id=run.id, edit=edit, redelivered_by_broker=True, trace=trace_of(delivery.message)
         )
         given = runtime.input_guards.check(given)
-        with runtime.journal.transaction() as tx:
+        with runtime.journal.transaction(as_leader=True) as tx:
             if seen := inbox.seen(tx, key):
-                return AcceptedTask(attempt.task_id, attempt.attempt_id, *seen)
-            admitted = admit_answer(tx, runtime, runs.get(tx, run.id), given)
-        return AcceptedTask(attempt.task_id, attempt.attempt_id, run.id, admitted.input_id)
+                input_id = seen[1]
+            else:
+                input_id = admit_answer(tx, runtime, runs.get(tx, run.id), given).input_id
+            _save(tx, delivery, run.id, input_id)
+        return AcceptedTask(attempt.task_id, attempt.attempt_id, run.id, input_id)
 
-    def _outcome(self, taken: AcceptedTask, is_lost: Callable[[], bool]) -> Run | None:
+    def _outcome(self, taken: AcceptedTask, delivery: Delivery, is_lost: Callable[[], bool]) -> Run | None:
         runtime = self._runtime
+        runtime.inherited_tasks.discard(taken.run_id)
         while not is_lost():
+            if delivery.kept_until > delivery.saved_until:
+                with suppress(Unavailable), runtime.journal.transaction(concurrent=True) as tx:
+                    _save(tx, delivery, taken.run_id, taken.input_id)
             self._release(taken)
             run = runtime.wait(taken.run_id, taken.input_id, seconds=POLL_SECONDS, abandoned=is_lost)
             # A cancel shows before the turn has stopped, and a running tool's result is yet to be saved.
@@ -171,7 +196,9 @@ class StreamIntake:
                 return self._saved(taken)
         with suppress(Unavailable):
             if self._saved(taken) is None:
-                with runtime.journal.transaction() as tx:  # the broker may give the task to another agent now
+                # The broker may give the task to another agent now. A deposed leader leaves that to the next.
+                with runtime.journal.transaction(as_leader=True) as tx:
+                    nats_tasks.forget_delivery(tx, taken.input_id)
                     if held := runs.find(tx, taken.run_id):
                         broker_holds.hold(tx, held)
         return None
@@ -198,6 +225,14 @@ class StreamIntake:
     def _result(self, attempt_id: str, task_id: str, run: Run | None, error: str = "") -> Json:
         sender = {"attempt_id": attempt_id, "agent_id": self._agent_id, "answer_subject": self._answer_route}
         return {"version": 1} | sender | messages.result(task_id, run, error)
+
+
+def _save(tx: Transaction, delivery: Delivery, run_id: str, input_id: str) -> None:
+    until = delivery.kept_until
+    nats_tasks.save_delivery(
+        tx, OpenDelivery(run_id, input_id, delivery.consumer, delivery.message.reply, until)
+    )
+    delivery.input_id, delivery.saved_until = input_id, until
 
 
 def _new_attempt_id() -> str:

@@ -11,6 +11,7 @@ import nats.errors
 from nats.aio.msg import Msg
 from nats.js.api import PubAck
 
+from bonnie import clock
 from bonnie.errors import ConfigError
 from bonnie.nats.connection import FAULTS, Connection
 from bonnie.nats.envelopes import encode
@@ -21,6 +22,8 @@ from bonnie.values import Json
 REPLY_SECONDS = 5
 PULL_SECONDS = 0.25
 ACK_WAIT_SECONDS = 30
+PROGRESS_SECONDS = 10  # the longest pause between two reports
+MARGIN_SECONDS = 3  # of the ack wait, in which to stop a turn before the broker gives its task away
 NANOSECONDS = 1_000_000_000
 MESSAGE_TOO_LARGE = 10054  # JetStream's error codes
 _NOT_FOUND = (10014, 10059)
@@ -36,7 +39,8 @@ class Consumer:
     stream: str
     name: str
     subject: str
-    max_ack_pending: int  # if it has to be made
+    max_ack_pending: int  # these two apply if it has to be made
+    ack_wait: int = ACK_WAIT_SECONDS
 
     @property
     def path(self) -> str:
@@ -60,7 +64,7 @@ async def _ask(line: Connection, operation: str, body: Json | None = None) -> Js
             ) from None
         raise
     if (error := reply.get("error")) is None:
-        return dict(reply["config"])
+        return dict(reply["config"], created=reply.get("created"))
     if error.get("err_code") in _NOT_FOUND and body is None:
         return None
     if error.get("code") == 503:
@@ -137,7 +141,7 @@ async def ensure_consumer(line: Connection, consumer: Consumer) -> Json:
         "ack_policy": "explicit",
         "deliver_policy": "all",
         "replay_policy": "instant",
-        "ack_wait": ACK_WAIT_SECONDS * NANOSECONDS,
+        "ack_wait": consumer.ack_wait * NANOSECONDS,
         "max_waiting": 1024,
         "max_ack_pending": consumer.max_ack_pending,
     }
@@ -156,6 +160,15 @@ async def store(line: Connection, subject: str, payload: bytes, message_id: str)
     )
 
 
+@dataclass
+class Delivery:
+    message: Msg
+    consumer: str  # a `Puller.identity`
+    kept_until: float  # before this, the broker gives it to no other agent
+    input_id: str = ""  # once it is admitted
+    saved_until: float = 0  # `kept_until`, as the journal has it
+
+
 class Puller:
     """Takes a consumer's messages one at a time.
 
@@ -165,11 +178,15 @@ class Puller:
     def __init__(self, line: Connection, consumer: Consumer) -> None:
         self.line, self.consumer = line, consumer
         self.has_more = False
+        self._asked_at = 0.0
         self._inbox = line.nc.new_inbox()
         self._replies: asyncio.Queue[Msg] = asyncio.Queue()
 
     async def open(self) -> None:
-        self._ack_wait = (await ensure_consumer(self.line, self.consumer))["ack_wait"] / NANOSECONDS
+        config = await ensure_consumer(self.line, self.consumer)
+        self._ack_wait = config["ack_wait"] / NANOSECONDS
+        # On a consumer that was made again, an old ack subject could name another message.
+        self.identity = f"{self.consumer.path} {config['created']}"
         await self.line.subscribe(self._inbox, self._replies.put)
 
     async def pull(self, seconds: float = PULL_SECONDS) -> Msg | None:
@@ -177,6 +194,7 @@ class Puller:
         while not self._replies.empty():
             if (late := self._replies.get_nowait()).reply:
                 return late
+        self._asked_at = clock.now()
         request = encode({"batch": 1, "expires": int(seconds * NANOSECONDS)})
         await self.line.publish(f"$JS.API.CONSUMER.MSG.NEXT.{self.consumer.path}", request, self._inbox)
         try:
@@ -193,16 +211,28 @@ class Puller:
             await asyncio.sleep(seconds)
         return None
 
-    async def report_progress(self, message: Msg) -> None:
+    def delivery_of(self, message: Msg) -> Delivery:
+        """For the message that was pulled last."""
+        return Delivery(message, self.identity, self._kept_from(self._asked_at))
+
+    def _kept_from(self, time: float) -> float:
+        return float(time + self._ack_wait - MARGIN_SECONDS)
+
+    async def report_progress(self, delivery: Delivery, *, at_once: bool = False) -> None:
         """Keeps the broker from delivering the message again, until this is cancelled."""
-        with suppress(*FAULTS):
-            while True:
-                await asyncio.sleep(self._ack_wait / 3)
-                await self.line.publish(message.reply, Msg.Ack.Progress)
+        pause = min(self._ack_wait / 3, PROGRESS_SECONDS)
+        await asyncio.sleep(0 if at_once else pause)
+        while self.line.is_up:
+            sent_at = clock.now()
+            with suppress(*FAULTS):
+                await self.line.nc.request(delivery.message.reply, Msg.Ack.Progress, pause)
+                if clock.now() < delivery.kept_until:  # the broker confirms a late report too
+                    delivery.kept_until = self._kept_from(sent_at)
+            await asyncio.sleep(min(sent_at + pause - clock.now(), pause))
 
     @asynccontextmanager
-    async def in_progress(self, message: Msg) -> AsyncIterator[None]:
-        reports = self.line.start(self.report_progress(message))
+    async def in_progress(self, delivery: Delivery, *, at_once: bool) -> AsyncIterator[None]:
+        reports = self.line.start(self.report_progress(delivery, at_once=at_once))
         try:
             yield
         finally:

@@ -1,7 +1,7 @@
-"""Publishes the results of turns that no NATS message waits for.
+"""Publishes the results that no JetStream message waits for.
 
-A task's question may be answered over HTTP or in the console, or expire. The outcome of
-what follows is saved in the outbox with its turn, and goes from there to the result subject.
+Those are all the results of Core tasks, and what follows when a task's question is answered over HTTP or in
+the console, or expires. Each is saved in the outbox with its turn, so whichever process leads can publish it.
 """
 
 import threading
@@ -22,44 +22,54 @@ from bonnie.values import Run
 Publish = Callable[[str, Run, str], object]
 
 
-@contextmanager
-def publishing(runtime: Runtime, publish: Publish) -> Iterator[None]:
-    wake, ending = threading.Event(), threading.Event()
-    trouble = LogOnce("A task's result is not published yet")
+class LateResults:
+    def __init__(self, runtime: Runtime, publish: Publish) -> None:
+        self._runtime, self._publish = runtime, publish
+        self._lock = threading.Lock()
 
-    def work() -> None:
-        while not ending.is_set():
-            wake.clear()
-            try:
-                while not ending.is_set() and _publish_due(runtime, publish):
-                    trouble.over()
-            except Exception as error:
-                trouble.note(error)
-            wake.wait(POLL_SECONDS)
+    @contextmanager
+    def publishing(self) -> Iterator[None]:
+        wake, ending = threading.Event(), threading.Event()
+        trouble = LogOnce("A task's result is not published yet")
 
-    forget = runtime.bus.listen(outbox.TOPIC, lambda value: wake.set())
-    thread = spawn("nats-results", work)
-    try:
-        yield
-    finally:
-        forget()
-        ending.set()
-        wake.set()
-        thread.join()
+        def work() -> None:
+            while not ending.is_set():
+                wake.clear()
+                try:
+                    while not ending.is_set() and self.publish_due():
+                        trouble.over()
+                except Exception as error:
+                    trouble.note(error)
+                wake.wait(POLL_SECONDS)
 
+        forget = self._runtime.bus.listen(outbox.TOPIC, lambda value: wake.set())
+        thread = spawn("nats-results", work)
+        try:
+            yield
+        finally:
+            forget()
+            ending.set()
+            wake.set()
+            thread.join()
 
-def _publish_due(runtime: Runtime, publish: Publish) -> bool:
-    """Publish each task's oldest waiting result. Returns whether there was any."""
-    with runtime.journal.read() as db:
-        tasks = [target for channel, target, *_ in outbox.next_posts(db) if channel == messages.CHANNEL]
-        posts = [post for task_id in tasks if (post := outbox.head(db, messages.CHANNEL, task_id))]
-    for post in posts:
-        outcome = replace(_outcome(post), files=attachments.described(post.run_id, post.listed_files))
-        publish(post.destination.target, outcome, f"bonnie.nats.result.{post.id}")
-        post.parts = [post.text]
-        with runtime.journal.transaction() as tx:
-            outbox.add_receipt(tx, post, {})
-    return bool(posts)
+    def publish_due(self) -> bool:
+        """Publish each task's oldest waiting result. Returns whether there was any."""
+        journal = self._runtime.journal
+        with self._lock:
+            with journal.read() as db:
+                tasks = [
+                    target for channel, target, *_ in outbox.next_posts(db) if channel == messages.CHANNEL
+                ]
+                posts = [post for task_id in tasks if (post := outbox.head(db, messages.CHANNEL, task_id))]
+            for post in posts:
+                if self._runtime.stopping.is_set():  # the next leader may be publishing these already
+                    return False
+                outcome = replace(_outcome(post), files=attachments.described(post.run_id, post.listed_files))
+                self._publish(post.destination.target, outcome, f"bonnie.nats.result.{post.id}")
+                post.parts = [post.text]
+                with journal.transaction(concurrent=True) as tx:
+                    outbox.add_receipt(tx, post, {})
+        return bool(posts)
 
 
 def _outcome(post: Post) -> Run:

@@ -7,13 +7,13 @@ from contextlib import suppress
 from nats.aio.msg import Msg
 from nats.js.errors import APIError, NoStreamResponseError
 
-from bonnie.errors import ConfigError
+from bonnie.errors import ConfigError, JournalUnavailable
 from bonnie.nats.connection import FAULTS, Connection
 from bonnie.nats.loop import in_thread
 from bonnie.nats.service import LogOnce
 from bonnie.nats.tasks import jetstream, messages
-from bonnie.nats.tasks.intake import StreamIntake
-from bonnie.nats.tasks.jetstream import Consumer, Puller
+from bonnie.nats.tasks.intake import AcceptedTask, StreamIntake
+from bonnie.nats.tasks.jetstream import Consumer, Delivery, Puller
 from bonnie.nats.tasks.subjects import digest
 from bonnie.runner.runtime import Runtime
 from bonnie.values import Json
@@ -51,8 +51,20 @@ class StreamTasks:
         self._pullers = [Puller(self._line, consumer) for consumer in consumers]
         for puller in self._pullers:
             await puller.open()
+        await self._take_over()
         for puller in self._pullers:
             self._track(self._line.start(self._pull(puller)))
+
+    async def _take_over(self) -> None:
+        """Carry on with the last leader's messages. A nak would do it too, but may move a task to another
+        agent, where it starts from nothing."""
+        pullers = {puller.identity: puller for puller in self._pullers}
+        for left, taken in await in_thread(self._intake.left_open):
+            if (puller := pullers.get(left.consumer)) and not self._slots.locked():
+                await self._slots.acquire()
+                message = Msg(self._line.nc, reply=left.ack_subject)
+                delivery = Delivery(message, left.consumer, left.kept_until, left.input_id)
+                self._track(self._line.start(self._deliver(puller, delivery, taken)))
 
     async def close(self) -> None:
         """At a stop, a turn that still ends is published, and a running tool keeps its message."""
@@ -82,19 +94,24 @@ class StreamTasks:
                 if message is None:
                     self._slots.release()
             if message is not None:
-                self._track(self._line.start(self._deliver(puller, message)))
+                self._track(self._line.start(self._deliver(puller, puller.delivery_of(message))))
 
-    async def _deliver(self, puller: Puller, message: Msg) -> None:
+    async def _deliver(self, puller: Puller, delivery: Delivery, taken: AcceptedTask | None = None) -> None:
+        message = delivery.message
         try:
-            if not self._takes_work:  # it came for a pull from before the stop
-                with suppress(*FAULTS):
-                    await self._line.publish(message.reply, Msg.Ack.Nak)
-                return
-            async with puller.in_progress(message):
-                if result := await in_thread(self._intake.settle, message, self._is_lost):
+            result = None
+            async with puller.in_progress(delivery, at_once=bool(taken)):
+                if taken or self._takes_work:  # it may have come for a pull from before the stop
+                    result = await in_thread(self._intake.settle, delivery, taken, self._is_lost)
+                if result:
                     await self.publish(result, self._result_id(message))
                     await jetstream.acknowledge(self._line, message)
                     self._trouble.over()
+            if result:
+                with suppress(JournalUnavailable):  # at worst, the next leader sends the result again
+                    await in_thread(self._intake.forget, delivery)
+            elif not delivery.input_id and not self._takes_work:
+                await self._line.publish(message.reply, Msg.Ack.Nak)
         except NoStreamResponseError:
             self._trouble.note(
                 ConfigError(f"No stream takes {self._result_subject}. Create one for the results.")

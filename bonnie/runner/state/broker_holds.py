@@ -1,11 +1,13 @@
 """Holds a JetStream task's turn while the broker may have given the task to another agent.
 
-That is so after a change of leader or a lost connection. The turn goes on when the broker delivers the
-task here again, and fails if it never does.
+That is so after a lost connection, and when no new leader has taken the delivery over within its ack wait.
+The turn goes on when the broker delivers the task here again, and fails if it never does.
 """
 
+from collections.abc import Container
+
 from bonnie.runner.state import lifecycle
-from bonnie.store import jobs, runs
+from bonnie.store import jobs, nats_tasks, runs
 from bonnie.store.runs import Job, RunRow
 from bonnie.store.transaction import ReadTransaction, Transaction
 
@@ -24,9 +26,19 @@ def hold(tx: Transaction, root: RunRow) -> None:
             _set_aside(tx, run)
 
 
-def hold_all(tx: Transaction) -> None:
-    for run in jobs.from_broker(tx):
-        hold(tx, run)
+def hold_lapsed(tx: Transaction, among: Container[str] | None = None) -> set[str]:
+    """Hold the tasks that the broker no longer keeps for this agent. Returns the others' run IDs."""
+    kept = set()
+    for delivery in nats_tasks.open_deliveries(tx):
+        if delivery.kept_until > tx.now:
+            kept.add(delivery.run_id)
+        elif among is None:
+            nats_tasks.forget_delivery(tx, delivery.input_id)
+    tasks = [run for run in jobs.from_broker(tx) if among is None or run.id in among]
+    for run in tasks:
+        if run.id not in kept:
+            hold(tx, run)
+    return kept & {run.id for run in tasks}
 
 
 def release_claim(tx: Transaction, run: RunRow) -> None:

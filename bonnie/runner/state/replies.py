@@ -52,7 +52,10 @@ def send(tx: Transaction, run: RunRow, kind: PostKind, text: str, question: Json
     # By the task protocol, cancelling a run that waits gives no new result.
     if run.state is not RunState.WAITING and (task_id := _unattended_task(tx, run)):
         task, listed = Destination(TASK_CHANNEL, task_id), run.files if kind in ("reply", "question") else ()
-        outbox.queue(tx, _post(run, task, kind, text=text, question=question, listed_files=listed))
+        result = text
+        if kind == "reply" and not text.strip():  # the model said it all beside its calls
+            result = paragraphs(*said_beside_calls(of_latest_turn(tx, run.id)))
+        outbox.queue(tx, _post(run, task, kind, text=result, question=question, listed_files=listed))
     if not run.reply_to:
         return
     actions = _actions(tx, _since_message(tx, run.id)) if kind == "failure" else ""
@@ -107,11 +110,11 @@ def _actions(db: ReadTransaction, records: list[Record]) -> str:
 
 
 def _unattended_task(db: ReadTransaction, run: RunRow) -> str:
-    """The ID of the NATS task that this turn carries on, unless a NATS message waits for its outcome."""
-    if run.channel != TASK_CHANNEL or run.parent_id:
+    """The ID of the NATS task that this turn carries on, unless a JetStream message waits for its outcome."""
+    if run.channel != TASK_CHANNEL or run.parent_id or run.from_broker:
         return ""
     if any(row.channel == TASK_CHANNEL and "follow_up" not in row.body for row in inbox.running(db, run.id)):
-        return ""
+        return run.address.removeprefix(f"{TASK_CHANNEL}/")  # a Core message names its task by this address
     return str(_since_message(db, run.id)[0].data.get("task_id", ""))
 
 
