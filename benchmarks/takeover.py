@@ -16,19 +16,24 @@ APP = """
     import os, time
     from pathlib import Path
     from bonnie import Bonnie, Limits, NatsTasks
-    from bonnie.testing import ScriptedModel, last_said
+    from bonnie.protocols import Reply
+    from bonnie.testing import last_said
+    from bonnie.values import Message, Usage
 
-    def reply(prompt):
-        text = last_said(prompt)
-        with open(f"../{text}.calls", "a") as calls:
-            print(time.time(), file=calls)
-        while not Path("..", text).exists():
-            time.sleep(0.01)
-        return "Done."
+    class Model:
+        name, context_tokens = "waiting", None
+
+        def complete(self, prompt, progress, stop):
+            text = last_said(prompt)
+            with open(f"../{text}.calls", "a") as calls:
+                print(time.time(), file=calls)
+            while not Path("..", text).exists():
+                stop.sleep(0.01)
+            return Reply(Message("assistant", "Done."), Usage(), self.name)
 
     tasks = NatsTasks(root_subject="shop", agent_id="a1", create_stream=True)
     limits = Limits(turns=int(os.environ["TURNS"]))
-    app = Bonnie(model=ScriptedModel(reply), channels=[tasks], limits=limits).create_app()
+    app = Bonnie(model=Model(), channels=[tasks], limits=limits).create_app()
 """
 
 

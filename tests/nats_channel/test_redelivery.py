@@ -66,9 +66,7 @@ def test_a_stream_that_is_made_again_does_not_get_an_old_result(start, plain, re
     assert take(results)["response"] == "two"
 
 
-def test_after_a_stop_that_outlasts_the_ack_wait_the_same_attempt_goes_on_only_at_its_redelivery(
-    start, plain, results
-):
+def test_too_late_for_a_takeover_the_same_attempt_goes_on_only_at_its_redelivery(start, plain, results):
     provision(plain, ack_wait=1)
     events = plain.listen("shop.events")
     first = start(threading.Event())

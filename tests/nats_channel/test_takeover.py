@@ -6,7 +6,7 @@ import threading
 from pathlib import Path
 
 import pytest
-from broker_support import INPUT, answer, consumer_info, is_drained, take, target, task
+from broker_support import INPUT, answer, consumer_info, is_drained, provision, take, target, task
 from support import until
 
 from bonnie import Limits, NatsTasks, clock
@@ -74,6 +74,7 @@ def test_an_answer_is_taken_over_too(start, plain, results):
 
 
 def test_a_task_that_cannot_be_taken_over_is_held_before_the_broker_gives_it_away(start, plain):
+    provision(plain, ack_wait=30)
     with clock.injected(clock.Clock()) as time:
         run_id = stopped_in_a_task(start, plain)
         plain.call(plain.js.delete_stream(INPUT))
@@ -95,6 +96,7 @@ def test_a_message_of_a_stream_that_was_made_again_is_not_taken_over(start, plai
 
 @pytest.mark.slow
 def test_progress_reports_keep_a_long_task_fit_to_be_taken_over(start, plain, results, monkeypatch):
+    provision(plain, ack_wait=30)
     monkeypatch.setattr("bonnie.nats.tasks.jetstream.PROGRESS_SECONDS", 0.05)
     with clock.injected(clock.Clock()) as time:
         first = start(threading.Event())
@@ -120,9 +122,10 @@ def test_a_turn_on_another_replica_is_not_interrupted(routes, make_agent, postgr
     url, gate, asked = postgres.url(), threading.Event(), []
 
     def script(prompt):
+        if gate.is_set():
+            return "Done."
         asked.append(last_said(prompt))
-        gate.wait(30)
-        return "Done."
+        return gate
 
     def replica(turns):
         channel = NatsTasks(url=broker.url, **ROUTES[routes])

@@ -83,7 +83,7 @@ class NatsTasks(TaskRoutes):
         backend = self._runtime.journal.backend
         lease = 0 if isinstance(backend, SqliteBackend) else backend.url.lease_seconds
         # Longer than a killed leader's lease, so that the next one can take its messages over.
-        consumer = partial(Consumer, stream, ack_wait=max(ACK_WAIT_SECONDS, 2 * lease))
+        consumer = partial(Consumer, stream, ack_wait=ACK_WAIT_SECONDS + lease)
         consumers = [
             consumer(shared, self.subject, FLEET_ACK_PENDING),
             consumer(f"{shared}_{agent}", self.answer_route(agent), self.concurrency),
