@@ -42,7 +42,7 @@ def test_a_result_is_the_contracts_to_the_byte_and_the_task_is_acknowledged(star
     until(lambda: is_drained(plain))
 
 
-def test_the_derived_streams_and_consumers(start, plain, results):
+def test_the_derived_streams_and_consumers(start, plain, results, journals_database):
     name = "a" * 40
     start("Done.", agent_id=name, targeted_tasks=True, concurrency=3)
     streams = {each.config.name: each.config for each in plain.call(plain.js.streams_info())}
@@ -59,7 +59,7 @@ def test_the_derived_streams_and_consumers(start, plain, results):
         f"bonnie-target-{digest(f'bonnie-{TASKS}.shop.tasks.agent.{name}')}": (f"shop.tasks.agent.{name}", 3),
     }
     assert {(each.ack_wait, each.max_waiting, each.ack_policy) for each in consumers} == {
-        (30, 1024, "explicit")
+        (30 if journals_database == "sqlite" else 38, 1024, "explicit")  # the tests' lease is added
     }
     plain.store("shop.tasks", task())
     spelled = f"bonnie.nats.{INPUT}.bonnie-{TASKS}.{name}.input.31"
