@@ -30,7 +30,10 @@ MIGRATIONS = migrations("sqlite")
 BUSY_SECONDS = 5  # how long a lock held by a foreign program is waited out
 WRITE_SECONDS = 10  # how long a writer waits for its turn
 MIGRATION_SECONDS = 600  # how long another process may take to migrate the file
-GROUP_SECONDS = 0.02  # how long a group takes new members before it commits
+GROUP_SECONDS = 0.05  # how long a group takes new members before it commits
+# A commit wakes all the threads of its group, and the next group lets them run first. Otherwise it would
+# lose the interpreter lock to them at every statement, which slows both.
+MAX_PAUSE_SECONDS = 0.012
 URGENT_SHARE = 4  # urgent writers take all turns but one in this many, so that turns still end
 READERS = 8
 
@@ -60,6 +63,7 @@ class _Group:
         self.open = threading.Lock()  # held until the group has ended
         self.open.acquire()
         self.changes = 0  # the connection's count of changed rows when the group began
+        self.is_shared = False
         self.error: BaseException | None = None
 
 
@@ -84,6 +88,7 @@ class SqliteBackend:
         self._urgent: deque[threading.Lock] = deque()
         self._turns_passed = 0
         self._group: _Group | None = None
+        self._next_group_at = 0.0
         self._writer: Database | None = None
         self._pins: DatabasePins | None = None  # set while the journal is open
         self._has_logged_loss = False
@@ -226,6 +231,7 @@ class SqliteBackend:
             assert db is not None
             tx = Transaction(db.conn, clock.now())
             if joining:
+                group.is_shared = True
                 db.conn.execute("SAVEPOINT member")
             try:
                 yield tx
@@ -344,6 +350,8 @@ class SqliteBackend:
         return True
 
     def _commit_group(self, group: _Group) -> None:
+        took = time.monotonic() - group.began
+        pause = min(took / 2, MAX_PAUSE_SECONDS) if group.is_shared else 0
         try:
             db = self._writer
             assert db is not None
@@ -355,9 +363,12 @@ class SqliteBackend:
             if not isinstance(error, sqlite3.Error | JournalUnavailable):
                 raise
         else:
+            self._next_group_at = time.monotonic() + pause
             self._end(group, None)
 
     def _begin(self, deadline: float) -> _Group:
+        if (pause := self._next_group_at - time.monotonic()) > 0:
+            time.sleep(pause)
         self.check_files()
         try:
             if not self._write_lock.acquire(deadline):
