@@ -16,9 +16,12 @@ from bonnie.models.formats import caching, media
 from bonnie.models.formats.base import (
     Adapter,
     EncodedMessage,
+    dump_items,
     dumps,
     dumps_with_array,
+    join_items,
     laid_out,
+    load_items,
     plain_layout,
     replayed,
 )
@@ -73,20 +76,23 @@ class Messages(Adapter):
             cache = body.get("cache_control", _CACHE)
             marked = caching.breakpoints(prompt.messages, lambda message: self.encode(message).items)
             for index in marked if "cache_control" in body else {*marked, len(contents) - 1}:
-                contents[index] = [*map(dumps, _marked([*map(json.loads, contents[index])], cache))]
+                contents[index] = dump_items(_marked(load_items(contents[index]), cache))
             system = _marked(system, cache)
         turns: list[tuple[bytes, list[bytes]]] = []
         for message, blocks in zip(prompt.messages, contents, strict=True):
             role = b"assistant" if message.role == "assistant" else b"user"
             if turns and turns[-1][0] == role:
-                turns[-1][1].extend(blocks)
+                turns[-1][1].append(blocks)
             elif blocks:
-                turns.append((role, list(blocks)))
-        messages = [b'{"role":"%b","content":[%b]}' % (role, b",".join(blocks)) for role, blocks in turns]
+                turns.append((role, [blocks]))
+        messages = [b'{"role":"%b","content":[%b]}' % (role, join_items(blocks)) for role, blocks in turns]
         body |= tools | ({"system": system} if system else {})
-        return dumps_with_array(body, "messages", messages), _Parser(self.source, progress, checksum)
+        request = dumps_with_array(body, "messages", join_items(messages))
+        return request, _Parser(
+            self.source, progress, checksum
+        )
 
-    def _contents(self, prompt: Prompt, checksum: int) -> tuple[list[Sequence[bytes]], int]:
+    def _contents(self, prompt: Prompt, checksum: int) -> tuple[list[bytes], int]:
         """Each message's blocks, and the checksum of the whole prompt."""
         contents = []
         for message in prompt.messages:
@@ -111,7 +117,7 @@ class Messages(Adapter):
                 result = {"type": "tool_result", "tool_use_id": message.call_id, "is_error": message.is_error}
                 blocks = [result | {"content": blocks if attached else text}]
         encoded = EncodedMessage.of(blocks, with_thinking)
-        encoded.checksum = crc32(b"[%b]" % b",".join(encoded.items))
+        encoded.checksum = crc32(b"[%b]" % encoded.items)
         return encoded
 
 

@@ -23,23 +23,37 @@ def dumps(value: Any) -> bytes:
     return _to_json(value).encode(errors="replace")
 
 
-def dumps_with_array(fields: Json, name: str, entries: Iterable[bytes]) -> bytes:
-    """An object whose last field is an array of entries that are JSON already."""
+def dump_items(items: Sequence[Json]) -> bytes:
+    """A stretch of a JSON array: the items and their commas, without brackets."""
+    return dumps(items)[1:-1] if items else b""
+
+
+def load_items(stretch: bytes) -> list[Json]:
+    items: list[Json] = json.loads(b"[%b]" % stretch)
+    return items
+
+
+def join_items(stretches: Iterable[bytes]) -> bytes:
+    return b",".join(filter(None, stretches))
+
+
+def dumps_with_array(fields: Json, name: str, stretch: bytes) -> bytes:
+    """An object whose last field is an array that is JSON already."""
     with_empty_array = dumps({key: value for key, value in fields.items() if key != name} | {name: []})
-    return b"%b%b]}" % (with_empty_array.removesuffix(b"]}"), b",".join(entries))
+    return b"".join([with_empty_array.removesuffix(b"]}"), stretch, b"]}"])
 
 
 @dataclass(slots=True)
 class EncodedMessage:
-    """A message in a provider's form, as the JSON that each later request repeats."""
+    """A message in a provider's form. It is kept as JSON, which each later request only has to repeat."""
 
-    items: Sequence[bytes]
-    extra: Sequence[bytes] = ()  # each format says what it keeps here
+    items: bytes
+    extra: bytes = b""  # each format says what it keeps here
     checksum: int = 0
 
     @classmethod
-    def of(cls, items: Iterable[Json], extra: Iterable[Json] = ()) -> "EncodedMessage":
-        return cls([*map(dumps, items)], [*map(dumps, extra)])
+    def of(cls, items: Sequence[Json], extra: Sequence[Json] = ()) -> "EncodedMessage":
+        return cls(dump_items(items), dump_items(extra))
 
 
 class Adapter(ABC):

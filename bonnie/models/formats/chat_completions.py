@@ -1,13 +1,20 @@
 """Chat Completions, as the compatible servers speak it."""
 
 import hashlib
-import json
 import re
-from collections.abc import Iterable, Sequence
-from itertools import chain
+from collections.abc import Sequence
 
 from bonnie.models.formats import caching, media
-from bonnie.models.formats.base import Adapter, EncodedMessage, dumps, dumps_with_array, replayed, result_text
+from bonnie.models.formats.base import (
+    Adapter,
+    EncodedMessage,
+    dump_items,
+    dumps_with_array,
+    join_items,
+    load_items,
+    replayed,
+    result_text,
+)
 from bonnie.models.formats.chat_parser import ChatParser
 from bonnie.models.formats.parser import ReplyParser
 from bonnie.models.formats.schemas import portable
@@ -60,11 +67,11 @@ class Chat(Adapter):
         cache = None if "cache_control" in self.unsupported else body.get("cache_control", _CACHE)
         messages = self._history(prompt.messages, cache)
         if "any role order" in self.unsupported:
-            messages = [*map(dumps, _alternating(map(json.loads, messages)))]
+            messages = [dump_items(_alternating(load_items(join_items(messages))))]
         if prompt.system.strip():
             system = {"role": "system", "content": prompt.system}
-            messages.insert(0, dumps(_marked(system, cache) if cache else system))
-        request = dumps_with_array(body | self._tools(prompt.tools), "messages", messages)
+            messages.insert(0, dump_items([_marked(system, cache) if cache else system]))
+        request = dumps_with_array(body | self._tools(prompt.tools), "messages", join_items(messages))
         names = {self._name(spec.name): spec.name for spec in prompt.tools} if self._is_gemini else {}
         return request, ChatParser(self.source, progress, names)
 
@@ -74,15 +81,15 @@ class Chat(Adapter):
         # Claude's signatures cover the context lines of their own turn, so later turns cannot use them.
         for index in range(caching.turn_start(messages) if self._is_claude else 0):
             if messages[index].opaque:
-                entries[index] = [dumps(_unsigned(json.loads(item))) for item in entries[index]]
+                entries[index] = dump_items([_unsigned(item) for item in load_items(entries[index])])
         for index in caching.breakpoints(messages, self._can_mark) if cache else ():
-            entries[index] = [dumps(_marked(json.loads(item), cache)) for item in entries[index]]
+            entries[index] = dump_items([_marked(item, cache) for item in load_items(entries[index])])
         for index in [index for index, each in enumerate(encoded) if each.extra]:
             last_result = index  # nothing may stand between the results of one reply's calls
             while last_result + 1 < len(messages) and messages[last_result + 1].role == "tool":
                 last_result += 1
-            entries[last_result] = [*entries[last_result], *encoded[index].extra]
-        return [*chain.from_iterable(entries)]
+            entries[last_result] = join_items([entries[last_result], encoded[index].extra])
+        return entries
 
     def _can_mark(self, message: Message) -> bool:
         return message.role != "assistant" or (self._is_claude and bool(message.text.strip()))
@@ -153,7 +160,7 @@ def _unsigned(message: Json) -> Json:
     return {name: value for name, value in message.items() if name != "reasoning_details"}
 
 
-def _alternating(messages: Iterable[Json]) -> list[Json]:
+def _alternating(messages: list[Json]) -> list[Json]:
     """For chat templates that let a user speak only at the start, or after the assistant."""
     ordered: list[Json] = []
     for message in messages:

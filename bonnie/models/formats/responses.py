@@ -1,16 +1,15 @@
 """OpenAI's Responses API, with nothing stored at the provider."""
 
-import json
-from itertools import chain
-
 from bonnie.models import errors
 from bonnie.models.formats import caching, media
 from bonnie.models.formats.base import (
     Adapter,
     EncodedMessage,
-    dumps,
+    dump_items,
     dumps_with_array,
+    join_items,
     laid_out,
+    load_items,
     plain_layout,
     result_text,
 )
@@ -42,13 +41,13 @@ class Responses(Adapter):
         has_breakpoints = is_recent and "breakpoints" not in self.unsupported
         if has_breakpoints:
             for index in caching.breakpoints(prompt.messages, lambda message: message.role != "assistant"):
-                contents[index] = [dumps(_marked(json.loads(*contents[index])))]
+                contents[index] = dump_items([_marked(*load_items(contents[index]))])
         if prompt.system.strip() and is_recent:  # some of these never cache `instructions`
             system = {"role": "developer", "content": [_text(prompt.system)]}
-            contents.insert(0, [dumps(_marked(system) if has_breakpoints else system)])
+            contents.insert(0, dump_items([_marked(system) if has_breakpoints else system]))
         elif prompt.system.strip():
             body["instructions"] = prompt.system
-        request = dumps_with_array(body | self._tools(prompt.tools), "input", chain.from_iterable(contents))
+        request = dumps_with_array(body | self._tools(prompt.tools), "input", join_items(contents))
         return request, _Parser(self.source, progress)
 
     def _encode(self, message: Message) -> EncodedMessage:
