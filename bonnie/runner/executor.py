@@ -5,6 +5,7 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 from bonnie.errors import JournalUnavailable
@@ -14,12 +15,15 @@ from bonnie.runner.config import RunnerConfig
 from bonnie.runner.events.bus import EventBus
 from bonnie.runner.run_queue import RunQueue
 from bonnie.runner.state import children, lifecycle
+from bonnie.runner.state.admission import Admitted
 from bonnie.runner.state.transcript import Transcript
-from bonnie.runner.turn.loop import run_turn
+from bonnie.runner.turn.loop import advance, run_turn
+from bonnie.runner.turn.steps import SlowStep
 from bonnie.runner.turn.tool_threads import ToolThreads
 from bonnie.runner.turn.turn import Services, Turn
 from bonnie.store import jobs, runs
 from bonnie.store.runs import ReadyRun, RunState
+from bonnie.store.transaction import Transaction
 from bonnie.threads import NoThread, Workers
 
 log = logging.getLogger("bonnie")
@@ -72,6 +76,38 @@ class Executor:
     def is_executing(self, run_id: str) -> bool:
         return run_id in self._active
 
+    def will_notify(self, run_id: str) -> bool:
+        """Whether a thread here has the run's turn, and is yet to tell the run's subscribers of its end."""
+        return (turn := self._turns.get(run_id)) is not None and bool(turn.run.claimed_by or not turn.claim)
+
+    def admit_and_claim(self, admit: Callable[[Transaction], Admitted]) -> Admitted:
+        """If a thread is free, the turn that an input begins is claimed in the input's own commit."""
+        turn = None
+        try:
+            with self._services.journal.transaction(concurrent=True) as tx:
+                admitted = admit(tx)
+                if admitted.outcome == "started" and (turn := self._reserve_if_free(tx, admitted.run_id)):
+                    step = advance(tx, turn, None)
+            if turn:
+                turn.commits += 1
+                with suppress(NoThread):  # the poll finds a claim that has no thread
+                    self._workers.run(partial(self._execute, turn, step))
+                    turn = None
+        finally:
+            if turn:
+                self._release(turn)
+        return admitted
+
+    def _reserve_if_free(self, tx: Transaction, run_id: str) -> Turn | None:
+        run = runs.get(tx, run_id)
+        if self.restricted_to is not None or run.reply_to:  # a chat's previews need the notification
+            return None
+        with self._changed:
+            if run_id in self._active or not self._has_free_thread():
+                return None
+            tx.notifications.pop((runs.WORK_TOPIC, str(run.as_ready())), None)  # no other executor need look
+            return self._reserve(run.as_ready())
+
     def stop_claiming(self) -> None:
         """Start nothing more. Turns that are under way give up their runs at the next step."""
         with self._changed:
@@ -119,35 +155,44 @@ class Executor:
         except JournalUnavailable:
             return False
 
+    def _has_free_thread(self) -> bool:
+        return not self.is_stopping and len(self._active) < self._services.config.limits.turns
+
     def _dispatch(self) -> None:
-        limit = self._services.config.limits.turns
-        while not self.is_stopping and len(self._active) < limit and (run := self._queue.take(self._active)):
-            if transcript := self._transcripts.pop(run.id, None):
-                self._cached_bytes -= transcript.size
-            turn = Turn(self._services, transcript or Transcript(run.id))
-            self._active[run.id], self._turns[run.id] = run, turn
+        while self._has_free_thread() and (run := self._queue.take(self._active)):
+            turn = self._reserve(run)
             try:
-                self._workers.run(partial(self._execute, run.id, turn))
+                self._workers.run(partial(self._execute, turn, None))
             except NoThread:
                 del self._active[run.id], self._turns[run.id]  # the poll offers it again
                 return
 
-    def _execute(self, run_id: str, turn: Turn) -> None:
+    def _reserve(self, run: ReadyRun) -> Turn:
+        if transcript := self._transcripts.pop(run.id, None):
+            self._cached_bytes -= transcript.size
+        turn = Turn(self._services, transcript or Transcript(run.id))
+        self._active[run.id], self._turns[run.id] = run, turn
+        return turn
+
+    def _execute(self, turn: Turn, step: SlowStep | None) -> None:
         is_reusable = False
         try:
-            run_turn(turn)
+            run_turn(turn, step)
             is_reusable = turn.run.state is RunState.COMPLETED or turn.run.is_ready
         except JournalUnavailable:
             pass  # this process is leaving, and the leader frees its claim
         except Exception as error:
-            log.error("run=%s stopped on %s", run_id, safe_traceback(error))
+            log.error("run=%s stopped on %s", turn.run.id, safe_traceback(error))
         finally:
-            with self._changed:
-                del self._active[run_id], self._turns[run_id]
-                if is_reusable:
-                    self._keep(turn.transcript)
-                self._dispatch()
-                self._changed.notify_all()
+            self._release(turn, keep_transcript=is_reusable)
+
+    def _release(self, turn: Turn, *, keep_transcript: bool = False) -> None:
+        with self._changed:
+            del self._active[turn.run.id], self._turns[turn.run.id]
+            if keep_transcript:
+                self._keep(turn.transcript)
+            self._dispatch()
+            self._changed.notify_all()
 
     def _keep(self, transcript: Transcript) -> None:
         cache = self._transcripts

@@ -47,6 +47,8 @@ class Runtime:
     def admit(self, given: Input) -> Admitted:
         """Returns once the input is on disk, and not before. The guards see it first."""
         given = self.input_guards.check(given)
+        if executor := self.executor:
+            return executor.admit_and_claim(lambda tx: admit(tx, given, self.config.limits))
         with self.journal.transaction(concurrent=True) as tx:
             return admit(tx, given, self.config.limits)
 
@@ -92,7 +94,8 @@ class Runtime:
         """
         deadline = time.monotonic() + seconds
         with self.bus.subscribe(run_id) as subscription:
-            if has_just_begun and self.is_executing(run_id) and not self.stopping.is_set():
+            executor = self.executor
+            if has_just_begun and executor and executor.will_notify(run_id) and not self.stopping.is_set():
                 subscription.wait(min(seconds, POLL_SECONDS))  # there is nothing to read yet
             while True:
                 is_stopping = self.stopping.is_set() and not self.is_executing(run_id)

@@ -161,7 +161,10 @@ class RunRow:
     def make_ready(self, tx: Transaction, job: Job = Job.TURN, *, keep_place: bool = False) -> None:
         self.set_job(job)
         self.ready_at = self.ready_at if keep_place else tx.now
-        tx.notify(WORK_TOPIC, str(ReadyRun(self.id, self.attempts, self.sender)))
+        tx.notify(WORK_TOPIC, str(self.as_ready()))
+
+    def as_ready(self) -> ReadyRun:
+        return ReadyRun(self.id, self.attempts, self.sender)
 
     def wait(self, job: Job, *, on: str, until: float, error: str) -> None:
         """Give up the thread. If nothing makes the run ready by `until`, its turn fails with `error`."""

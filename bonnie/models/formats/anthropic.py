@@ -88,9 +88,7 @@ class Messages(Adapter):
         messages = [b'{"role":"%b","content":[%b]}' % (role, join_items(blocks)) for role, blocks in turns]
         body |= tools | ({"system": system} if system else {})
         request = dumps_with_array(body, "messages", join_items(messages))
-        return request, _Parser(
-            self.source, progress, checksum
-        )
+        return request, _Parser(self.source, progress, checksum)
 
     def _contents(self, prompt: Prompt, checksum: int) -> tuple[list[bytes], int]:
         """Each message's blocks, and the checksum of the whole prompt."""

@@ -24,10 +24,10 @@ from bonnie.values import Usage
 log = logging.getLogger("bonnie")
 
 
-def run_turn(turn: Turn) -> None:
-    """Claim the run, and work until its turn ends, has to wait, or is interrupted."""
+def run_turn(turn: Turn, step: SlowStep | None) -> None:
+    """Work until the turn ends, has to wait, or is interrupted. `step` comes with a claim already made."""
     try:
-        if step := advance_until_saved(turn, None):
+        if step := step if turn.commits else advance_until_saved(turn, None):
             with agent_span(turn):
                 while step:
                     outcome = with_cut_off(turn, perform(turn, step))
@@ -38,24 +38,23 @@ def run_turn(turn: Turn) -> None:
     _log_ending(turn)
 
 
-def advance(turn: Turn, outcome: Write | None) -> SlowStep | None:
-    """One transaction: save the outcome, then take steps until one is slow or the claim is given up."""
-    with turn.services.journal.transaction(run_id=turn.transcript.run_id) as tx:
-        run = _check_claim(tx, turn) if turn.commits else _take_claim(tx, turn)
-        if run is None:
-            return None
-        run.trace = turn.trace or run.trace
-        # If the last try was committed and only its reply was lost, the outcome is saved already.
-        if outcome and run.claim_commits <= turn.commits:
-            run.spent_seconds = turn.spent_seconds()
-            outcome.save(tx, run)
-            run.claim_commits = turn.commits + 1
-        while run.claimed_by:
-            step = decide(turn.read_state(tx, run))
-            if isinstance(step, SlowStep):
-                step.begin(tx, run)
-                return step
-            step.save(tx, run)
+def advance(tx: Transaction, turn: Turn, outcome: Write | None) -> SlowStep | None:
+    """Save the outcome, then take steps until one is slow or the claim is given up."""
+    run = _check_claim(tx, turn) if turn.commits else _take_claim(tx, turn)
+    if run is None:
+        return None
+    run.trace = turn.trace or run.trace
+    # If the last try was committed and only its reply was lost, the outcome is saved already.
+    if outcome and run.claim_commits <= turn.commits:
+        run.spent_seconds = turn.spent_seconds()
+        outcome.save(tx, run)
+        run.claim_commits = turn.commits + 1
+    while run.claimed_by:
+        step = decide(turn.read_state(tx, run))
+        if isinstance(step, SlowStep):
+            step.begin(tx, run)
+            return step
+        step.save(tx, run)
     return None
 
 
@@ -73,11 +72,12 @@ def perform(turn: Turn, step: SlowStep) -> Write | None:
 
 
 def advance_until_saved(turn: Turn, outcome: Write | None) -> SlowStep | None:
-    """`advance`, tried again for as long as the journal is unavailable."""
+    """`advance` in one transaction, tried again for as long as the journal is unavailable."""
     failures = 0
     while True:
         try:
-            step = advance(turn, outcome)
+            with turn.services.journal.transaction(run_id=turn.transcript.run_id) as tx:
+                step = advance(tx, turn, outcome)
             turn.commits += 1
             return step
         except JournalUnavailable as error:
