@@ -160,7 +160,7 @@ def test_concurrent_turns_are_bounded(serve):
     assert peak == [2] * 6
 
 
-def test_one_tool_turn_costs_five_commits_and_logs_one_line(serve, monkeypatch, caplog):
+def test_one_tool_turn_costs_four_commits_and_logs_one_line(serve, monkeypatch, caplog):
     api = serve("warm", call("divide", a=1), "ok", tools=[divide])
     api.say("first")
     commits = []
@@ -169,7 +169,7 @@ def test_one_tool_turn_costs_five_commits_and_logs_one_line(serve, monkeypatch, 
     )
     caplog.set_level(logging.INFO, "bonnie")
     run_id = api.say("private words")["run_id"]
-    assert len(commits) == 5
+    assert len(commits) == 4
     (line,) = until(lambda: [each for each in caplog.messages if run_id in each])
     assert "channel=http state=completed steps=2 input_tokens=20" in line
     assert "private" not in caplog.text

@@ -195,7 +195,7 @@ def outage(server):
 )
 def test_slower_scenarios_hold_at_every_kill_point(scenario):
     report = sweep(partial(make_agent, turns=1), scenario)
-    assert report.kills > report.commits >= 4
+    assert report.kills > report.commits >= 3
 
 
 @pytest.mark.parametrize(
@@ -209,4 +209,4 @@ def test_slower_scenarios_hold_at_every_kill_point(scenario):
 def test_promises_hold_at_every_kill_point(scenario, record_property):
     report = sweep(partial(make_agent, turns=1), scenario)
     record_property("kills", report.kills)
-    assert report.kills > report.commits >= 4
+    assert report.kills > report.commits >= 3

@@ -1,5 +1,6 @@
 """Connections: reuse, TLS, proxies, pacing, and a stop at each place where a call can block."""
 
+import gzip
 import select
 import socket
 import ssl
@@ -97,6 +98,18 @@ def test_a_connection_is_kept_and_a_dropped_one_costs_no_retry(scheme, server, a
     answers = [lambda handler: handler.connection.shutdown(socket.SHUT_RDWR), far.answer]
     far.answer = lambda handler: answers.pop(0)(handler)
     assert ask(model).message.text == "lalala"
+
+
+@pytest.mark.parametrize("is_chunked", [True, False])
+def test_a_stream_that_a_gateway_compressed_is_read(is_chunked, server, ask):
+    body = gzip.compress(sse([{"choices": [{"delta": {"content": "la"}}]}] * 3 + ["[DONE]"]))
+    head = HEAD.replace(b"OK\r\n", b"OK\r\nContent-Encoding: gzip\r\n")
+    if is_chunked:
+        sent = head + b"".join(b"%x\r\n%b\r\n" % (len(part), part) for part in (body[:20], body[20:], b""))
+    else:
+        sent = head.replace(b"Transfer-Encoding: chunked", b"Content-Length: %d" % len(body)) + body
+    model = model_at(server(lambda handler: handler.wfile.write(sent)).url)
+    assert [ask(model).message.text for _ in range(2)] == ["lalala"] * 2
 
 
 def test_a_body_that_never_ends_holds_up_no_reply_and_its_connection_is_not_kept(server, ask):

@@ -86,6 +86,48 @@ def test_commit_whose_reply_is_lost_is_not_saved_twice(make_agent, monkeypatch, 
     assert paid == [1]
 
 
+def start_and_await_a_free_thread(agent):
+    agent.start()
+    runtime = agent._mount_context.runtime
+    until(lambda: runtime.executor and runtime.executor.restricted_to is None)
+
+
+def test_input_is_claimed_in_its_own_commit_only_if_a_thread_is_free(make_agent):
+    gate = threading.Event()
+    agent = make_agent(lambda prompt: gate.wait(30) and last_said(prompt), limits=Limits(turns=1))
+    start_and_await_a_free_thread(agent)
+    ids = [agent.at(name).send(name, wait=False).id for name in "ab"]
+    with agent._journal.read() as db:
+        assert [bool(runs.get(db, run_id).claimed_by) for run_id in ids] == [True, False]
+    gate.set()
+    run_until_idle(agent)
+    assert [agent.at(name).snapshot().messages[-1].text for name in "ab"] == ["a", "b"]
+
+
+@pytest.mark.parametrize("is_committed", [False, True])
+def test_input_whose_commit_fails_keeps_no_thread(make_agent, monkeypatch, is_committed):
+    agent = make_agent(last_said, limits=Limits(turns=1))
+    start_and_await_a_free_thread(agent)
+    transaction, caller = agent._journal.transaction, threading.current_thread()
+
+    @contextmanager
+    def failing(**options):
+        with transaction(**options) as tx:
+            yield tx
+            if threading.current_thread() is caller and not is_committed:
+                raise JournalUnavailable("The disk is full.")
+        if threading.current_thread() is caller:
+            raise JournalUnavailable("The reply was lost.")
+
+    with monkeypatch.context() as patch, pytest.raises(JournalUnavailable):
+        patch.setattr(agent._journal, "transaction", failing)
+        agent.at("a").send("first")
+    assert agent.at("b").send("second").response == "second"
+    run_until_idle(agent)
+    asked = sorted(last_said(prompt) for prompt in agent._profile.model.prompts)
+    assert asked == ["first"] * is_committed + ["second"]
+
+
 def test_result_is_saved_before_the_next_calls_rule_is_asked(make_agent):
     seen = []
 
