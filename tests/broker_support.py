@@ -21,7 +21,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
-from support import until
+from support import reserved_port, until
 
 from bonnie.cli import main
 
@@ -44,7 +44,7 @@ class NatsServer:
             self.config = self.folder / "server.conf"
             self.config.write_text(f'jetstream {{ store_dir: "{self.folder}" }}\n{config}')
         self.env = env or {}
-        self.port = -1
+        self.port = reserved_port()
         self.process = None
 
     @property
@@ -65,7 +65,6 @@ class NatsServer:
 
         self.ports = json.loads(until(is_ready))
         self.url = self.ports["nats"][0]
-        self.port = int(self.url.rpartition(":")[2])
 
     def stop(self):
         self.process.terminate()

@@ -6,7 +6,6 @@ With that option a journal's folder stands for a schema, also in the processes t
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -17,6 +16,7 @@ from pathlib import Path
 from uuid import uuid4
 
 import pytest
+from support import reserved_port
 
 from bonnie.journal import Journal
 
@@ -60,11 +60,6 @@ def stored_bytes(folder):
     return b" ".join(value if isinstance(value, bytes) else str(value).encode() for value in values)
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
 class Daemon:
     """A server on loopback with a folder of its own. Neither PostgreSQL nor PgBouncer will run as root."""
 
@@ -72,7 +67,7 @@ class Daemon:
 
     def __init__(self, parent=None):
         self.folder = Path(tempfile.mkdtemp(prefix="bonnie-postgres-", dir=parent))
-        self.port, self.process = free_port(), None
+        self.port, self.process = reserved_port(), None
         self._as_user = {"user": "nobody", "cwd": self.folder} if os.getuid() == 0 else {"cwd": self.folder}
         if os.getuid() == 0:
             shutil.chown(self.folder, "nobody")

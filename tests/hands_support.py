@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import until
+from support import reserved_port, until
 
 from bonnie.testing import call, last_said
 
@@ -67,7 +67,8 @@ class Desk:
 def mcp_over_http(folder):
     """The ledger server's URL, which is the same at each start in one folder."""
     port, ledger = folder / "port", folder / "ledger"
-    port.touch()
+    if not port.exists():
+        port.write_text(str(reserved_port()))
     ledger.write_text("")
     with subprocess.Popen([*MCP_SERVER, folder, port]) as process:
         try:

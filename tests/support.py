@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
@@ -25,6 +26,24 @@ def until(condition, seconds=30):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.01)
     return value
+
+
+_reservations = []
+
+
+def reserved_port():
+    """A port for a server to listen on, also after a restart. Until one does, it refuses connections.
+
+    A port that was merely free a moment ago may have gone to another test's socket. This one stays bound
+    without listening, which on Linux keeps it from all but a server that asks for it by number.
+    """
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    _reservations.append(holder)
+    if len(_reservations) > 200:  # a process has only so many descriptors
+        _reservations.pop(0).close()
+    return holder.getsockname()[1]
 
 
 def sample(name):

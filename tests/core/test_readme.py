@@ -4,13 +4,12 @@ import os
 import re
 import shutil
 import signal
-import socket
 import subprocess
 from contextlib import contextmanager, suppress
 
 import pytest
 import requests
-from support import BIN, ROOT, events_until, until
+from support import BIN, ROOT, events_until, reserved_port, until
 
 import bonnie
 
@@ -48,8 +47,7 @@ def make_run(port, journal):
 @pytest.mark.skipif(not shutil.which("jq"), reason="needs jq: apt-get install jq")
 @pytest.mark.gate
 def test_first_reply_and_a_refund_that_survives_a_kill(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = reserved_port()
 
     def shell(script):
         script = script.replace("localhost:8080", f"localhost:{port}")

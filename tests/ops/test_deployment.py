@@ -12,16 +12,11 @@ from contextlib import suppress
 import pytest
 import requests
 from ops_support import TOKEN, Console, program
-from support import BIN, ROOT, Api, events_until, until
+from support import BIN, ROOT, Api, events_until, reserved_port, until
 
 from bonnie import bearer_token
 
 DEPLOY = ROOT / "config" / "deploy"
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        return taken.getsockname()[1]
 
 
 @pytest.fixture
@@ -36,7 +31,7 @@ def project(tmp_path, gunicorn):
 def test_the_procfiles_command(project):
     kind, _, command = (ROOT / "Procfile").read_text().strip().partition(": ")
     project.command = ["sh", "-c", command.replace("0.0.0.0", "127.0.0.1")]
-    project.env |= {"PORT": str(port := free_port()), "WEB_CONCURRENCY": "2"}
+    project.env |= {"PORT": str(port := reserved_port()), "WEB_CONCURRENCY": "2"}
     api = project.start(TOKEN)
     assert (kind, api.url) == ("web", f"http://127.0.0.1:{port}")
     with api.stream(api.begin("Where is order 1001?")) as events:
@@ -77,7 +72,7 @@ def behind_nginx(tmp_path, monkeypatch):
     monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(tmp_path / "fullchain.pem"))
 
     def start(upstream):
-        site, address = (DEPLOY / "nginx.conf").read_text(), f"127.0.0.1:{free_port()}"
+        site, address = (DEPLOY / "nginx.conf").read_text(), f"127.0.0.1:{reserved_port()}"
         site = site.replace("127.0.0.1:8080", upstream.removeprefix("http://"))
         site = site.replace("listen 443", f"listen {address}")
         site = site.replace("/etc/letsencrypt/live/agent.example.com", str(tmp_path))

@@ -7,8 +7,8 @@ from contextlib import closing
 
 import pytest
 from broker_support import certificate
-from databases import PASSWORD, Cluster, free_port
-from support import BIN, until
+from databases import PASSWORD, Cluster
+from support import BIN, reserved_port, until
 
 from bonnie import ConfigError, Sandbox
 from bonnie.journal import Journal
@@ -50,7 +50,7 @@ def test_a_database_that_refuses(make_agent, postgres):
     assert_refused(make_agent, postgres.url(sslmode="require"), "SSL", "sslmode=")
     assert_refused(make_agent, postgres.url(sslmode="strict"), "sslmode")
     assert_refused(make_agent, postgres.url().replace("/postgres?", "/nowhere?"), '"nowhere" does not exist')
-    assert_refused(make_agent, postgres.url(port=free_port()), "refused", "Check the host and the port")
+    assert_refused(make_agent, postgres.url(port=reserved_port()), "refused", "Check the host and the port")
     postgres.sql("CREATE DATABASE latin TEMPLATE template0 ENCODING 'LATIN1'")
     assert_refused(make_agent, postgres.url().replace("/postgres?", "/latin?"), "LATIN1")
 

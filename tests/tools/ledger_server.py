@@ -97,8 +97,6 @@ else:
         else:
             await inner(scope, receive, send)
 
-    port_file = Path(sys.argv[2])
-    listener = socket.create_server(("127.0.0.1", int(port_file.read_text() or 0)))
-    port_file.write_text(str(listener.getsockname()[1]))
+    listener = socket.create_server(("127.0.0.1", int(Path(sys.argv[2]).read_text())))
     note("listening")
     uvicorn.Server(uvicorn.Config(app, log_level="error")).run([listener])
