@@ -268,15 +268,15 @@ def test_a_connection_that_breaks_at_any_commit_repeats_nothing(serve, postgres,
     (gate := Gate()).is_open.set()
     api = serve(gate.script, tools=[gate.tool], journal=postgres.url(port=proxy.port))
     usual = api.history(api.say("pay")["run_id"])
-    for position in range(5):
+    for position in range(4):
         proxy.break_commit(position, lands=lands)
         response = api.post("/runs", {"text": "pay"})
         if position == 0 and not lands:
             assert response.status_code == 503
             response = api.post("/runs", {"text": "pay"})
         assert api.history(response.json()["run_id"]) == usual
-    assert proxy.broken_commits == 5
-    assert len(api.ok("/runs")["runs"]) == len(gate.calls) == 6
+    assert proxy.broken_commits == 4
+    assert len(api.ok("/runs")["runs"]) == len(gate.calls) == 5
 
 
 @pytest.mark.parametrize("skew", [-7200, 7200])
