@@ -237,13 +237,15 @@ def test_it_works_inside_a_host_with_its_own_csrf_protection(make_agent, listen)
 def test_pages_stay_small_with_100_000_runs(serve):
     api = serve(last_said, console=True)
     api.say("needle")
-    with api.agent._mount_context.runtime.journal.transaction() as tx:
-        others = ", ".join(runs._COLUMNS[1:])
-        tx.execute(
-            "WITH RECURSIVE copies(n) AS (SELECT 2 UNION ALL SELECT n + 1 FROM copies WHERE n < 100000)"
-            f" INSERT INTO runs (id, {others}) SELECT 'copy-' || n, {others} FROM copies, runs"
-        )
-        tx.execute("UPDATE runs SET response = '' WHERE number > 1")
+    others = ", ".join(runs._COLUMNS[1:])
+    values = ", ".join("''" if name == "response" else name for name in runs._COLUMNS[1:])
+    for first in range(0, 100_000, 5000):  # in batches, since a statement has a time limit on PostgreSQL
+        with api.agent._mount_context.runtime.journal.transaction() as tx:
+            tx.execute(
+                f"WITH RECURSIVE copies(n) AS (SELECT {first or 1} UNION ALL"
+                f" SELECT n + 1 FROM copies WHERE n < {first + 4999}) INSERT INTO runs (id, {others})"
+                f" SELECT 'copy-' || n, {values} FROM copies, runs WHERE number = 1"
+            )
     console = Console(api.url)
     assert "All 100,000" in console.text()
     assert console.get().text.count('class="row"') == pages.PAGE
