@@ -1,7 +1,9 @@
 """What becomes of a JetStream message that is delivered again."""
 
+import asyncio
 import json
 import threading
+from contextlib import suppress
 
 import pytest
 from broker_support import (
@@ -15,6 +17,7 @@ from broker_support import (
     task,
 )
 from click.testing import CliRunner
+from nats.aio.client import Client
 from support import until
 
 from bonnie import NatsTasks, Subagent
@@ -33,6 +36,28 @@ def test_a_long_turn_keeps_its_message_with_in_progress_acks(start, plain, resul
     assert take(results)["response"] == "Done."
     until(lambda: is_drained(plain))
     assert (consumer_info(plain).config.ack_wait, consumer_info(plain).config.max_ack_pending) == (1, 1000)
+
+
+def test_progress_reports_end_even_if_nats_py_swallows_their_cancellation(start, plain, results, monkeypatch):
+    request, is_reporting, lost_acks = Client.request, threading.Event(), []
+
+    async def troubled(connection, subject, payload=b"", *arguments, **options):
+        if payload == b"+WPI" and not is_reporting.is_set():
+            is_reporting.set()
+            with suppress(asyncio.CancelledError):
+                await asyncio.Future()
+        elif payload == b"+ACK" and not lost_acks:
+            lost_acks.append(subject)
+        else:
+            return await request(connection, subject, payload, *arguments, **options)
+        return None
+
+    monkeypatch.setattr(Client, "request", troubled)
+    provision(plain, ack_wait=1)
+    start(is_reporting, "Done.")
+    plain.store("shop.tasks", task())
+    assert take(results)["response"] == "Done."
+    until(lambda: lost_acks and is_drained(plain))
 
 
 def test_with_no_result_stream_results_are_saved_and_inputs_stay_unacknowledged(

@@ -222,7 +222,8 @@ class Puller:
         """Keeps the broker from delivering the message again, until this is cancelled."""
         pause = min(self._ack_wait / 3, PROGRESS_SECONDS)
         await asyncio.sleep(0 if at_once else pause)
-        while self.line.is_up:
+        # nats-py can swallow a cancellation that comes during a request, so the task's own count is asked.
+        while self.line.is_up and (task := asyncio.current_task()) and not task.cancelling():
             sent_at = clock.now()
             with suppress(*FAULTS):
                 await self.line.nc.request(delivery.message.reply, Msg.Ack.Progress, pause)
