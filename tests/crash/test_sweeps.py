@@ -195,7 +195,7 @@ def outage(server):
 )
 def test_slower_scenarios_hold_at_every_kill_point(scenario):
     report = sweep(partial(make_agent, turns=1), scenario)
-    assert report.kills > report.commits >= 3
+    assert report.kills > report.commits >= 4
 
 
 @pytest.mark.parametrize(
