@@ -61,8 +61,7 @@ READERS = {"bonnie": bonnie_deltas, "agno": agno_deltas}
 @contextmanager
 def served(name, model_url, database_url):
     """Yields the server's process and its URL. Its files are on the checkout's disk, so syncs are real."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = processes.free_port()
     command = {
         "bonnie": [processes.BIN / "bonnie", "serve", "--addr", f"127.0.0.1:{port}"],
         "agno": [processes.CACHE / "agentos/bin/uvicorn", "app:app", "--port", str(port), "--no-access-log"],

@@ -61,6 +61,11 @@ def install(peer):
         mark.write_text(str(packages))
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
 @contextmanager
 def instant_model(deltas=1):
     with subprocess.Popen(
@@ -127,8 +132,7 @@ class Server(Contestant):
     def __init__(self, name, folder, model_url, log):
         self.database = folder / ".bonnie" / "journal.db"
         shutil.copy(HERE / "bonnie_app.py", folder / "app.py")
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self.port = free.getsockname()[1]
+        self.port = free_port()
         command = [BIN / "bonnie", "serve", "--addr", f"127.0.0.1:{self.port}"]
         environment = ENVIRONMENT | {"MODEL_URL": model_url}
         self.process = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)

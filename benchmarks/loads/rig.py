@@ -6,7 +6,6 @@ import itertools
 import json
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import tempfile
@@ -16,6 +15,7 @@ from pathlib import Path
 
 import aiohttp
 import psutil
+from contestants.processes import free_port
 
 HERE = Path(__file__).parent
 CACHE = HERE.parent.parent / ".cache" / "load"
@@ -80,8 +80,7 @@ class Rig:
 
     async def start(self, needs_model=True):
         """Returns the seconds from the command to the first reply."""
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self.port = free.getsockname()[1]
+        self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         environment = dict.fromkeys(SECRETS, SECRET) | {
             "TELEGRAM_BOT_TOKEN": f"1:{SECRET}",
