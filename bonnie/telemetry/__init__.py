@@ -14,7 +14,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from bonnie.errors import TurnStopped
-from bonnie.redaction import scrub
+from bonnie.redaction import describe, scrub
 from bonnie.version import VERSION
 
 if TYPE_CHECKING:
@@ -130,7 +130,7 @@ def span(
         opened.set({"bonnie.stopped": True})
         raise
     except BaseException as error:
-        opened.fail(type(error).__name__, str(error))
+        opened.fail(type(error).__name__, describe(error))
         raise
     finally:
         opened.end()

@@ -350,3 +350,25 @@ def test_without_a_provider_nothing_is_imported_and_a_missing_sdk_is_named():
     run_script("agent.start(); agent.at('a').send('Hello'); assert 'opentelemetry' not in sys.modules")
     without_sdk = "sys.modules['opentelemetry.sdk.trace'] = None; agent.at('a').send('Hello')"
     assert "pip install opentelemetry-sdk" in run_script(without_sdk, OTEL_TRACES_EXPORTER="console").stderr
+
+
+def test_content_masks_the_secrets_that_the_journal_masks(receiver):
+    source = """
+    from bonnie.redaction import register_secret
+    password = register_secret('pass"word-98765')
+
+    def script(prompt):
+        if prompt.messages[-1].role == "user":
+            return bonnie.testing.call("sign_in", password=password)
+        raise RuntimeError("GET http://127.0.0.1/chat?access_token=abcd1234 failed")
+
+    try:
+        bonnie.Bonnie(model=bonnie.testing.ScriptedModel(script)).at("a").send("Hello")
+    except bonnie.BonnieError:
+        pass
+    """
+    run_script(source, OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT="true")
+    calling, failed = receiver.named("chat scripted", 2)
+    assert "sign_in" in calling.of["gen_ai.output.messages"] and failed.has_failed
+    assert b"access_token=" in receiver.raw
+    assert [secret for secret in (b"word-98765", b"abcd1234") if secret in receiver.raw] == []

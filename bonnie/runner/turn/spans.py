@@ -12,6 +12,7 @@ from typing import Any
 from bonnie import telemetry
 from bonnie.errors import TurnStopped
 from bonnie.protocols import Prompt, Reply
+from bonnie.redaction import scrub
 from bonnie.runner.config import ToolExecution
 from bonnie.runner.turn.tool_threads import RunningCall
 from bonnie.runner.turn.turn import Turn
@@ -145,9 +146,10 @@ def _message(message: Message) -> Json:
             "role": "tool",
             "parts": [{"type": "tool_call_response", "id": message.call_id, "response": message.text}],
         }
-    parts: list[Json] = [{"type": "text", "content": message.text}] if message.text else []
+    # Scrubbed now, because a secret that has been escaped twice is no longer recognised.
+    parts: list[Json] = [{"type": "text", "content": scrub(message.text)}] if message.text else []
     parts += [
-        {"type": "tool_call", "id": call.id, "name": call.name, "arguments": call.arguments}
+        {"type": "tool_call", "id": call.id, "name": call.name, "arguments": scrub(call.arguments)}
         for call in message.calls
     ]
     return {"role": message.role, "parts": parts}
