@@ -372,3 +372,25 @@ def test_content_masks_the_secrets_that_the_journal_masks(receiver):
     assert "sign_in" in calling.of["gen_ai.output.messages"] and failed.has_failed
     assert b"access_token=" in receiver.raw
     assert [secret for secret in (b"word-98765", b"abcd1234") if secret in receiver.raw] == []
+
+
+def test_a_turn_that_a_stop_sets_aside_has_the_outcome_interrupted(receiver):
+    source = """
+    import threading
+    asked = threading.Event()
+
+    class Slow(bonnie.testing.ScriptedModel):
+        def complete(self, prompt, progress, stop):
+            with stop.waking((stopped := threading.Event()).set):
+                asked.set()
+                stopped.wait()
+            stop.check()
+
+    agent = bonnie.Bonnie(model=Slow())
+    agent.start()
+    agent.at("a").send("Hello", wait=False)
+    asked.wait()
+    agent.stop()
+    """
+    run_script(source)
+    assert receiver.named("invoke_agent")[0].of["bonnie.outcome"] == "interrupted"

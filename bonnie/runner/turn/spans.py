@@ -16,6 +16,7 @@ from bonnie.redaction import scrub
 from bonnie.runner.config import ToolExecution
 from bonnie.runner.turn.tool_threads import RunningCall
 from bonnie.runner.turn.turn import Turn
+from bonnie.store.runs import RunState
 from bonnie.values import Json, Message, Usage
 
 _PROVIDERS = {
@@ -51,7 +52,8 @@ def agent_span(turn: Turn) -> Iterator[None]:
         if turn.config:
             span.set(_model(turn.config.model.name))
         ending = turn.run.last_ending or {}
-        span.set({"bonnie.outcome": str(ending.get("state") or turn.run.job or "")})
+        unfinished = "interrupted" if turn.run.state is RunState.INTERRUPTED else turn.run.job
+        span.set({"bonnie.outcome": str(ending.get("state") or unfinished or "")})
         if ending.get("state") == "failed":
             span.fail("turn_failed", ending.get("error", ""))
 
