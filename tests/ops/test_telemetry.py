@@ -207,6 +207,14 @@ def test_a_crash_a_follow_up_and_a_subagent_stay_in_their_trace(gunicorn, receiv
     assert len({recovery.trace, setting.trace, helper.trace}) == 3
 
 
+def test_a_compaction_continues_its_own_request_and_not_the_last_turn(gunicorn, receiver):
+    api = gunicorn(app(), "--threads", "4").start(SECRET)
+    run_id = api.say("hello")["run_id"]
+    assert api.post(f"/runs/{run_id}/compact", {}, headers=FROM_CALLER).status_code == 204
+    _, compacting = receiver.named("invoke_agent shop", 2)
+    assert (compacting.trace, compacting.parent, compacting.links) == (TRACE, CALLER, [])
+
+
 def test_errors_are_marked_and_no_span_outlasts_a_wait(gunicorn, receiver):
     api = gunicorn(app(), "--threads", "4").start(SECRET)
     api.ok("/runs", {"text": "look"}, headers={"traceparent": "00-nonsense"})

@@ -48,6 +48,7 @@ def start_input(tx: Transaction, run: RunRow, row: InputRow) -> None:
         replies.queue_notice(tx, row, replies.CLEARED)
     elif row.kind == "compact":
         inbox.set_state(tx, row, "running")
+        run.trace = drop_empty(origin=row.body.get("parent_span")) or None
         run.make_ready(tx, Job.COMPACT)
     else:
         if row.body.get("submission") and run.state is not RunState.PENDING:
