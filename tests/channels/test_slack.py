@@ -1,14 +1,16 @@
 import json
 import threading
+from types import SimpleNamespace
 from urllib.parse import parse_qsl
 
 import pytest
 from chat_support import REPEAT, echo, refund_tool
 from support import until
 
-from bonnie import Destination, Limits, Slack, ToolContext
+from bonnie import Approval, Destination, Limits, Slack, ToolContext, tool
 from bonnie.errors import BadRequest
 from bonnie.platforms import web
+from bonnie.runner.state import typed_answers
 from bonnie.testing import call
 
 
@@ -327,3 +329,105 @@ class TestSocketMode:
     def test_a_wrong_token_shows_in_the_trace(self, slack, start, settings):
         bot = start(slack, channel=settings | {"app_token": "xapp-wrong-token"})
         assert "invalid_auth" in until(lambda: bot.reasons)[0]
+
+
+class OverSocket:
+    """Stands where the fake expects a bot, and carries its presses and forms as envelopes."""
+
+    def __init__(self, slack):
+        self.slack = slack
+
+    def push(self, body):
+        return self.slack.push("interactive", json.loads(dict(parse_qsl(body.decode()))["payload"]))
+
+    def post(self, path, data, headers):
+        envelope = self.push(data)
+        acknowledgement = self.slack.until(lambda: self.slack.acknowledged.get(envelope), 10)
+        return SimpleNamespace(text=json.dumps(acknowledgement.get("payload")))
+
+
+class TestModalsInSocketMode:
+    @pytest.fixture
+    def done(self):
+        return []
+
+    @pytest.fixture
+    def ask(self, slack, start, done, monkeypatch):
+        monkeypatch.setattr(typed_answers, "DOUBLE_CLICK_SECONDS", 0)
+
+        def ask(**approval):
+            @tool(approval=Approval(editable=["note", "cents", "fee_cents"], **approval))
+            def refund(note: str, cents: int, fee_cents: int) -> str:
+                done.append((note, cents, fee_cents))
+                return "refunded"
+
+            script = call("refund", note="late", cents=900, fee_cents=5), "Done"
+            settings = {"socket_mode": True, "app_token": slack.app_token, "signing_secret": None}
+            bot = start(slack, *script, tools=[refund], channel=settings)
+            slack.connect(OverSocket(slack)).push("events_api", json.loads(slack.message("go").body))
+            [question] = slack.wait_for(1)
+            bot.settle()
+            return bot, question
+
+        return ask
+
+    def test_a_form_stays_open_until_its_values_are_valid(self, slack, ask, done):
+        asker, ann, _ = slack.users
+        bot, question = ask(approvers=[slack.group(ann)])
+        slack.press(question, "Edit", by=asker)
+        assert "Only a listed approver" in slack.until(lambda: slack.private)[0][1] and not slack.forms
+        slack.press(question, "Edit", by=ann)
+        assert slack.forms[ann].fields == {"note": "late", "cents": "900", "fee_cents": "5"}
+        slack.submit({"cents": "a lot"}, by=ann)
+        assert "valid integer" in slack.forms[ann].errors["cents"] and bot.runs[0].state == "waiting"
+        slack.push("disconnect")
+        slack.submit({"cents": "500", "note": "late\nand <broken>"}, by=ann)
+        bot.settle()
+        assert done == [("late\nand <broken>", 500, 5)] and not slack.forms
+        assert "Approved with other values by" in question.text
+
+    def test_a_form_for_the_old_values_is_stale(self, slack, ask, done):
+        ann, bob, _ = slack.users
+        bot, old = ask(count=2)
+        for by in (ann, bob):
+            slack.press(old, "Edit", by=by)
+        slack.submit({"note": ""}, by=ann)
+        slack.submit({"cents": "1"}, by=bob)
+        bot.settle()
+        assert "no longer open" in slack.forms[bob].errors["note"] and done == []
+        slack.press(slack.posts[-1], "Approve", by=bob)
+        bot.settle()
+        assert done == [("", 900, 5)]
+
+    def test_a_form_that_cannot_be_opened_says_so(self, slack, ask):
+        _, question = ask()
+        slack.errors["views.open"] = "expired_trigger_id"
+        slack.press(question, "Edit")
+        assert "press Edit again" in slack.until(lambda: slack.private)[0][1]
+
+    def test_an_error_shows_under_its_own_field(self, slack, ask):
+        _, question = ask()
+        slack.press(question, "Edit")
+        slack.submit({"fee_cents": "none"})
+        assert list(slack.forms[slack.users[0]].errors) == ["fee_cents"]
+
+    def test_a_slow_press_holds_up_nobody_else(self, slack, ask, done, monkeypatch):
+        ann, bob, _ = slack.users
+        bot, question = ask()
+        answer, held = slack.answer, []
+
+        def hold_the_first_form(request):
+            if request.path.endswith("views.open") and not held:
+                held.append(request)
+                slack.lock.notify_all()
+                slack.lock.wait_for(lambda: not question.buttons, 30)
+            return answer(request)
+
+        monkeypatch.setattr(slack, "answer", hold_the_first_form)
+        slow = OverSocket(slack).push(slack.click(question, question.buttons["Edit"], ann).body)
+        slack.until(lambda: held)
+        slack.press(question, "Edit", by=bob)
+        slack.submit({"cents": "500"}, by=bob)
+        slack.until(lambda: slow in slack.acknowledged)
+        bot.settle()
+        assert done == [("late", 500, 5)]

@@ -1,6 +1,7 @@
 """The modal in which an approver edits a call."""
 
 import json
+import re
 
 from bonnie.platforms.base import Ignored, Press
 from bonnie.platforms.forms import Form
@@ -56,7 +57,7 @@ def submission(action: Payload) -> Press | Ignored:
 def errors(press: Press, notice: str) -> Json:
     """Keeps the modal open, with the notice under the field that it names, or else the first."""
     names = list(press.fields or ())
-    at = [name for name in names if f"{name}:" in notice] or names
+    at = [name for name in names if re.search(rf"(?<!\w){re.escape(name)}:", notice)] or names
     return {"response_action": "errors", "errors": dict.fromkeys(at[:1], notice[:2000])}
 
 
