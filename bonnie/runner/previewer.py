@@ -231,7 +231,7 @@ class Previewer:
             if "id" in preview.receipt:
                 tracked.due = time.monotonic() + FIRST_EDIT_SECONDS
                 if is_late:  # the reply went ahead, and knew of no message to remove
-                    platform.remove(preview, None)
+                    self._remove_late(tracked)
                 return
             tracked.is_frozen |= is_late
         if not tracked.is_frozen:
@@ -245,6 +245,15 @@ class Previewer:
     def _save(self, preview: Preview) -> bool:
         with self._journal.transaction(as_leader=True, run_id=preview.run_id, urgent=True) as tx:
             return previews.update(tx, preview.to_json())
+
+    def _remove_late(self, tracked: _Tracked) -> None:
+        try:
+            tracked.platform.remove(tracked.preview, None)
+        except TryLater:
+            # The post erases the preview's row, so the next try needs a row of its own.
+            with self._journal.transaction(run_id=tracked.preview.run_id) as tx:
+                previews.add(tx, replace(tracked.preview, id=new_id()).to_json())
+            raise
 
     def _remove(self, tracked: _Tracked) -> None:
         tracked.is_frozen = True

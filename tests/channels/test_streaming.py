@@ -286,6 +286,43 @@ def test_a_call_that_lands_after_the_reply_leaves_it_alone(chat, monkeypatch, ha
     assert chat.ending() == ["Whole."]
 
 
+@pytest.mark.parametrize("make_chat", ["telegram"], indirect=True)
+def test_a_placeholder_that_lands_after_the_reply_is_removed_despite_a_fault(chat, monkeypatch):
+    monkeypatch.setattr(previewer, "TAKE_SECONDS", 0.05)
+    monkeypatch.setattr(previewer, "IDLE_SECONDS", 0.05)
+    fake, answer, held, deletions = chat.fake, chat.fake.answer, [], []
+
+    def land_late_and_fail_one_deletion(request):
+        if request.data.get("text") == PLACEHOLDER:
+            held.append(request)
+            fake.lock.notify_all()
+            fake.lock.wait_for(lambda: fake.posts, 30)
+        if request.path.endswith("deleteMessage"):
+            deletions.append(request)
+            if len(deletions) == 1:
+                return fake.failure("error", 0)
+        return answer(request)
+
+    monkeypatch.setattr(fake, "answer", land_late_and_fail_one_deletion)
+    ask(fake, chat.place)
+    chat.write("Whole.")
+    fake.until(lambda: held)
+    chat.write(END)
+    fake.until(lambda: len(deletions) > 1, 10)
+    assert chat.ending() == ["Whole."]
+
+
+@pytest.mark.parametrize("make_chat", ["telegram"], indirect=True)
+@pytest.mark.parametrize("fault", ["lost", "late_error"])
+def test_a_placeholder_that_telegram_never_confirmed_stays_and_holds_no_text(chat, fault):
+    chat.fake.fail(fault)
+    ask(chat.fake, chat.place)
+    chat.write("Half a")
+    chat.sees(PLACEHOLDER)
+    chat.write(" good answer.", END)
+    assert chat.ending() == [PLACEHOLDER, "Half a good answer."]
+
+
 def test_a_preview_whose_post_was_dropped_is_removed(chat):
     chat.begin()
     chat.fake.fail("error", times=math.inf)
