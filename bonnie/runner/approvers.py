@@ -5,6 +5,7 @@ All of it runs the host's code or calls a platform, so none of it runs inside a 
 
 import json
 import logging
+import time
 from collections.abc import Iterable
 from concurrent.futures import Future, wait
 from dataclasses import replace
@@ -82,11 +83,13 @@ def membership(runtime: Runtime, principal: Principal, run_ids: Iterable[str]) -
     """Ask the principal's platform about the groups that these runs' questions name."""
     with runtime.journal.read() as db:
         asked = [run.question for run_id in run_ids if (run := runs.find(db, run_id)) and run.question]
-    return _look_up(runtime, principal, asked)
+    named = {group for question in asked for group in questions.groups_of(question, principal)}
+    return _look_up(runtime, principal, named)
 
 
 def vetted(runtime: Runtime, given: Input) -> Input:
     """An answer with its sender's groups, and with its edit validated. Raises if the edit cannot be taken."""
+    began = time.monotonic()
     given = replace(given, membership=membership(runtime, given.principal, [given.run_id]))
     if not any(answer.arguments for answer in given.answers):
         return given
@@ -98,10 +101,10 @@ def vetted(runtime: Runtime, given: Input) -> Input:
         asked := _asked_call(runtime, given.run_id)
     ) is None or asked.question.arguments != question.arguments:
         raise Conflict("The question changed while the edit was checked. Read it, and answer again.")
-    return _with_edit(runtime, given, asked, changes)
+    return _with_edit(runtime, given, asked, changes, began)
 
 
-def _with_edit(runtime: Runtime, given: Input, asked: _AskedCall, changes: Json) -> Input:
+def _with_edit(runtime: Runtime, given: Input, asked: _AskedCall, changes: Json, began: float) -> Input:
     config, name, requester = runtime.config, asked.question.tool, asked.origin.principal
     if scrub(spelled := json.dumps(changes, ensure_ascii=False)) != spelled:
         raise BadRequest("The new values hold a credential, or something else that cannot be saved.")
@@ -119,7 +122,11 @@ def _with_edit(runtime: Runtime, given: Input, asked: _AskedCall, changes: Json)
     if tool.approval and callable(tool.approval.approvers):
         approval = config.approval_for_call(tool.approval, arguments, requester)
         question = questions.with_rule(asked.question, approval, asked.origin.speakers)
-        found = _look_up(runtime, given.principal, [asked.question, question])
+        # A press has one time limit, so only the groups that the edit adds are looked up, in what is left.
+        before, after = (questions.groups_of(each, given.principal) for each in (asked.question, question))
+        known = given.membership
+        added = _look_up(runtime, given.principal, set(after) - set(before), time.monotonic() - began)
+        found = Membership([*known.groups, *added.groups], [*known.failures, *added.failures])
         if reason := questions.refusal(question, given.principal, found):
             raise Forbidden(reason if questions.is_fault(reason) else "Those values need another approver.")
         given = replace(given, membership=found)
@@ -150,15 +157,18 @@ def _approval_now(runtime: Runtime, asked: _AskedCall) -> Approval | None:
     return config.approval_for_call(approval, arguments, requester)
 
 
-def _look_up(runtime: Runtime, principal: Principal, asked: Iterable[Question]) -> Membership:
-    named = sorted({group for question in asked for group in questions.groups_of(question, principal)})
+def _look_up(
+    runtime: Runtime, principal: Principal, wanted: set[str], seconds_spent: float = 0
+) -> Membership:
+    named = sorted(wanted)
     channel = runtime.config.sources.get(principal.authenticator)
     if not isinstance(channel, Platform):
         return Membership(
             [], [(group, f"No {principal.authenticator} channel is mounted.") for group in named]
         )
     answers = {group: _ask_platform(channel, group, principal) for group in named}
-    wait(answers.values(), channel.look_up_seconds)
+    limit = channel.look_up_seconds
+    wait(answers.values(), None if limit is None else max(limit - seconds_spent, 0))
     groups, failures = [], []
     for group, answer in answers.items():
         try:

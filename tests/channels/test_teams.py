@@ -6,6 +6,7 @@ from support import until
 
 from bonnie import Approval, Destination, Principal, tool
 from bonnie.errors import Forbidden
+from bonnie.platforms.discord.api import DiscordPlatform
 from bonnie.platforms.slack.api import SlackPlatform
 from bonnie.runner.state import typed_answers
 from bonnie.testing import call
@@ -184,14 +185,14 @@ def test_a_notify_post_says_who_asked_and_pings_only_the_approvers(fake, start, 
 def editable(fake, start, done, monkeypatch):
     monkeypatch.setattr(typed_answers, "DOUBLE_CLICK_SECONDS", 0)
 
-    def ask(**approval):
+    def ask(to="", **approval):
         @tool(approval=Approval(editable=["cents", "note"], **approval))
         def refund(order: str, cents: int, note: str) -> str:
             done.append((cents, note))
             return "refunded"
 
         bot = start(fake, call("refund", order="A1", cents=900, note=" 12\nlines "), "Done", tools=[refund])
-        fake.say("go")
+        fake.say("go", to=to)
         bot.settle()
         return bot, fake.posts[0]
 
@@ -233,3 +234,76 @@ def test_an_edit_asks_again_and_a_form_for_the_old_values_is_stale(fake, editabl
     assert '"note": "42"' in new.text and bob in new.text and ann not in new.text
     approve(bot, fake, new, ann)
     assert done == [(900, "42")]
+
+
+@pytest.mark.parametrize("fake", ["discord"], indirect=True)
+class TestRolesInADirectMessage:
+    """There Discord's interaction lists no roles, so they are looked up."""
+
+    @pytest.fixture
+    def direct(self, fake):
+        fake.direct_channels.add(channel := fake.conversation())
+        return channel
+
+    @pytest.fixture
+    def role(self, fake):
+        return fake.group(fake.users[1]).replace(":", f":{fake.guild_id}/")
+
+    @pytest.mark.parametrize("how", ["pressed", "typed", "opening a form", "sending a form"])
+    def test_a_look_up_that_times_out_admits_nobody_and_says_so(
+        self, fake, editable, done, direct, role, how, monkeypatch
+    ):
+        ann = fake.users[1]
+        bot, question = editable(direct, approvers=[role])
+        fake.press(question, "Edit", by=ann)
+        answer, late = fake.answer, []
+
+        def answer_late(request):
+            if "/members/" in request.path:
+                late.append(fake.lock.wait_for(lambda: "did not answer in time" in told(fake), 30))
+            return answer(request)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(DiscordPlatform, "look_up_seconds", 0.2)
+            patch.setattr(fake, "answer", answer_late)
+            if how == "typed":
+                fake.say("approve", to=direct, by=ann)
+            elif how == "sending a form":
+                fake.submit({"cents": "500"}, by=ann)
+            else:
+                fake.press(question, "Approve" if how == "pressed" else "Edit", by=ann)
+            assert fake.until(lambda: late) == [True]
+        bot.settle()
+        assert done == [] and bot.runs[0].state == "waiting" and not fake.loading
+        assert "was not counted" in told(fake) and "did not answer in time" in bot.reasons[-1]
+        approve(bot, fake, question, ann)
+        assert done == [(900, " 12\nlines ")]
+
+    def test_an_edit_looks_a_role_up_once(self, fake, editable, done, direct, role):
+        bot, question = editable(direct, approvers=lambda arguments, requester: [role])
+        fake.press(question, "Edit", by=fake.users[1])
+        fake.calls.clear()
+        fake.submit({"cents": "500"}, by=fake.users[1])
+        bot.settle()
+        assert len(done) == 1 and sum("/members/" in each.path for each in fake.calls) == 1
+
+    def test_the_look_ups_of_an_edit_share_one_time_limit(
+        self, fake, editable, done, direct, role, monkeypatch
+    ):
+        ann, seniors = fake.users[1], f"discord-role:{fake.guild_id}/1"
+        bot, question = editable(
+            direct, approvers=lambda arguments, requester: [seniors if arguments["cents"] > 900 else role]
+        )
+        fake.press(question, "Edit", by=ann)
+        fake.groups["1"], answer = [ann], fake.answer
+
+        def answer_slowly(request):
+            if "/members/" in request.path:  # each in time, but not two in a row
+                fake.lock.wait_for(lambda: fake.private, 0.3)
+            return answer(request)
+
+        monkeypatch.setattr(DiscordPlatform, "look_up_seconds", 0.5)
+        monkeypatch.setattr(fake, "answer", answer_slowly)
+        fake.submit({"cents": "5000"}, by=ann)
+        bot.settle()
+        assert done == [] and "did not answer in time" in told(fake)

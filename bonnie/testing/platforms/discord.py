@@ -41,6 +41,7 @@ class FakeDiscord(FakePlatform):
         self.interactions: dict[str, Interaction] = {}  # by token
         self.commands: dict[str, Json] = {}
         self.closed_channels: set[str] = set()  # where only an interaction's token can post
+        self.direct_channels: set[str] = set()  # where an interaction names no server and no roles
         self.guild_commands: dict[str, Json] = {}
         self.archived: set[str] = set()  # threads
         self.is_public = False
@@ -113,8 +114,12 @@ class FakeDiscord(FakePlatform):
         token = f"interaction-token-{number[::-1]}"
         self.interactions[token] = Interaction(channel, by, token, pressed)
         member = {"user": {"id": by, "username": f"user{by[-1]}"}, "roles": self._roles(by)}
-        place = {"application_id": self.app_id, "guild_id": self.guild_id, "channel_id": channel}
-        delivery = self.webhook(fields | place | {"id": number, "token": token, "member": member})
+        is_direct = channel in self.direct_channels
+        sender: Json = (
+            {"user": member["user"]} if is_direct else {"guild_id": self.guild_id, "member": member}
+        )
+        place = {"application_id": self.app_id, "channel_id": channel}
+        delivery = self.webhook(fields | place | sender | {"id": number, "token": token})
         delivery.target, delivery.id = channel, token
         return delivery
 
