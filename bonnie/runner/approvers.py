@@ -111,14 +111,19 @@ def _with_edit(runtime: Runtime, given: Input, asked: _AskedCall, changes: Json,
     about = asked.run.subagent, asked.run.view(), requester
     tool = config.local_tool(name, *about) or config.resolve_for_turn(*about).tools.get(name)
     if tool is None:
-        raise Conflict(f"The agent no longer has the tool {name}, so its call cannot be changed.")
+        raise Conflict(
+            f"The call cannot be changed now: the agent no longer has the tool {name},"
+            " or the tool's server is not available."
+        )
     try:
         arguments = config.call_user_code(tool.parse, json.loads(asked.written) | changes)
     except Exception as error:
         raise BadRequest(scrub(str(error) if isinstance(error, ToolError) else describe(error))) from None
     shown = questions.as_json(arguments)
     # The other arguments stay as they were shown, though a default such as a random ID now differs.
-    edit = Edit(changes, (asked.question.arguments or {}) | {each: shown.get(each) for each in changes})
+    edited = (asked.question.arguments or {}) | {each: shown.get(each) for each in changes}
+    cleared = changes.keys() - shown.keys()  # a null leaves an optional argument out
+    edit = Edit(changes, {each: value for each, value in edited.items() if each not in cleared})
     if tool.approval and callable(tool.approval.approvers):
         approval = config.approval_for_call(tool.approval, arguments, requester)
         question = questions.with_rule(asked.question, approval, asked.origin.speakers)
