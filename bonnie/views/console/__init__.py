@@ -152,6 +152,7 @@ def _asset(name: str) -> Response:
 
 
 def _hardened(response: Response) -> Response:
-    response.headers.update(HEADERS)
+    for name, value in HEADERS.items():
+        response.headers.setdefault(name, value)  # a download has a stricter policy of its own
     response.headers.setdefault("Cache-Control", "no-store")
     return response
