@@ -9,7 +9,7 @@ import pytest
 from ops_support import Console, bonnie, by_name, refund_tool, stages, traced
 from playwright.sync_api import expect
 
-from bonnie import Subagent
+from bonnie import Approval, Subagent, tool
 from bonnie.testing import call
 
 
@@ -42,6 +42,22 @@ def test_an_edit_in_the_console_outlasts_another_person_s_vote(desk, done, visit
     desk.as_user("bob").answer(desk.id, approved=True)
     expect(page.locator(".settled").last).to_contain_text("Approved by user:boss and user:bob")
     assert done == [500]
+
+
+def test_a_field_that_nobody_touched_is_no_edit(serve, done, visit):
+    @tool(approval=Approval(editable=["text"]))
+    def write(text: str) -> str:
+        """Write."""
+        done.append(text)
+        return "written"
+
+    text = "\n</textarea>a\0b\r\nc\rd "
+    api = serve(call("write", text=text), "Done", tools=[write], console=True)
+    api.say("Write")
+    page = visit(api.url, "waiting")
+    page.get_by_role("button", name="Approve").click()
+    expect(page.locator(".settled")).to_contain_text("The call ran.")
+    assert done == [text]
 
 
 def test_the_trace_the_run_s_page_and_the_list_show_each_vote_and_the_edit(desk):

@@ -43,7 +43,14 @@ class Actions:
     def _edits(self, run_id: str) -> Json:
         typed = {key.removeprefix(_ARGUMENT): field(key) for key in request.form if key.startswith(_ARGUMENT)}
         asked = self._api.view(run_id).suspend if typed else None
-        return forms.arguments(asked.arguments or {}, typed) if asked else {}
+        if asked is None:
+            return {}
+        # A browser reads NUL as U+FFFD, which is no edit of the person's.
+        shown = {
+            name: value.replace("\0", "\ufffd") if isinstance(value, str) else value
+            for name, value in (asked.arguments or {}).items()
+        }
+        return forms.arguments(shown, typed)
 
     def _earlier_verdict(self, caller: Caller, run_id: str) -> str:
         with self._api.journal.read() as db:
