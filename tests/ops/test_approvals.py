@@ -9,7 +9,7 @@ import pytest
 from ops_support import Console, bonnie, by_name, refund_tool, stages, traced
 from playwright.sync_api import expect
 
-from bonnie import Approval, Subagent, tool
+from bonnie import Approval, Subagent, owner_only, tool
 from bonnie.testing import call
 
 
@@ -58,6 +58,31 @@ def test_a_field_that_nobody_touched_is_no_edit(serve, done, visit):
     page.get_by_role("button", name="Approve").click()
     expect(page.locator(".settled")).to_contain_text("The call ran.")
     assert done == [text]
+
+
+def test_an_approver_whose_right_to_read_ends_with_the_answer_sees_the_verdict(serve, done, visit):
+    tools = [refund_tool(done, approvers=["user:boss"])]
+    api = serve(
+        call("refund", cents=5),
+        "Done",
+        tools=tools,
+        console=True,
+        authenticator=by_name,
+        authorize=owner_only,
+    )
+    run_id = api.as_user("ann").say("Refund me")["run_id"]
+    page = visit(api.url, f"runs/{run_id}", extra_http_headers={"Authorization": "Bearer boss"})
+    # The next page is slow, so the run's page is refused while it is still there.
+    held = []
+    page.route(
+        "**/waiting?*",
+        lambda route: held.append(route) if route.request.is_navigation_request() else route.fallback(),
+    )
+    with page.expect_response(lambda response: response.status == 403 and bool(held)):
+        page.get_by_role("button", name="Approve").click(no_wait_after=True)
+    held.pop().continue_()
+    expect(page.locator(".settled")).to_contain_text("Approved by user:boss.")
+    expect(page.locator("main")).not_to_contain_text("Refund me")
 
 
 def test_the_trace_the_run_s_page_and_the_list_show_each_vote_and_the_edit(desk):

@@ -38,6 +38,10 @@ class Actions:
             )
         except RunNotWaiting as error:
             raise RunNotWaiting(self._earlier_verdict(caller, run_id) or str(error)) from None
+        is_on_its_page = way_back().startswith(url_for(".run", run_id=run_id))
+        # An approver's right to read the run may end with their answer.
+        if is_on_its_page and not self._api.may(caller, "read", self._api.view(run_id)):
+            return url_for(".waiting", shown=field("card"))
         return way_back()
 
     def _edits(self, run_id: str) -> Json:

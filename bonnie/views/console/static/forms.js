@@ -69,6 +69,7 @@ async function submit(form, submitter) {
   } else if (next.pathname !== location.pathname) {
     // The form stays busy until the next page is there, and what is typed meanwhile goes along.
     if (isMessage) addEventListener("pagehide", () => (keepDraft(location.pathname, ""), keepDraft(next.pathname, box.value)));
+    posting++; // for good, since a reload of this page would call the next one off
     location.assign(next);
   } else if (form.closest(".question")) {
     keepDraft(placeOf(form), ""); // and it stays busy until its verdict replaces it
