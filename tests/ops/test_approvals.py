@@ -44,6 +44,24 @@ def test_an_edit_in_the_console_outlasts_another_person_s_vote(desk, done, visit
     assert done == [500]
 
 
+def test_an_edit_outlasts_the_end_of_a_session_as_its_note_does(desk, visit):
+    page = visit(desk.url, "waiting")
+
+    def sign_in():
+        page.get_by_label("API token").fill("boss")
+        page.get_by_role("button", name="Sign in").click()
+
+    sign_in()
+    page.get_by_label("cents").fill("450")
+    page.get_by_label("Note").fill("Half")
+    page.context.clear_cookies()
+    sign_in()
+    expect(page.get_by_label("Note")).to_have_value("Half")
+    expect(page.get_by_label("cents")).to_have_value("450")
+    page.get_by_role("button", name="Approve").click()
+    expect(page.locator(".question:not(.settled) dd")).to_have_text("450")
+
+
 def test_a_field_that_nobody_touched_is_no_edit(serve, done, visit):
     @tool(approval=Approval(editable=["text"]))
     def write(text: str) -> str:

@@ -10,6 +10,7 @@ const DRAFTS = `bonnie ${document.body.dataset.home} `;
 // Drafts outlast a sign-in in this tab. Each belongs to one person, and to one run or question.
 const draftKey = (place) => `${DRAFTS}${document.body.dataset.who} ${place}`;
 const placeOf = (form) => form.elements.turn_id?.value ?? location.pathname;
+const placeOfEdit = (field) => `${placeOf(field.form)} ${field.name}`;
 
 function stored(use) {
   try {
@@ -86,6 +87,14 @@ export function handleForms(afterPost) {
     box.value = (stored((storage) => storage.getItem(draftKey(placeOf(box.form)))) ?? "") + box.value;
   }
   document.addEventListener("input", ({ target }) => target.name === "text" && keepDraft(placeOf(target.form), target.value));
+
+  // A note that came back without its edit would approve the old values.
+  for (const field of document.querySelectorAll(".edits textarea")) {
+    field.value = stored((storage) => storage.getItem(draftKey(placeOfEdit(field)))) ?? field.value;
+  }
+  document.addEventListener("input", ({ target }) => {
+    if (target.matches(".edits textarea")) stored((storage) => storage.setItem(draftKey(placeOfEdit(target)), target.value));
+  });
 
   document.addEventListener("submit", async (event) => {
     const form = event.target;
