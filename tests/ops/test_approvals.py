@@ -9,7 +9,7 @@ import pytest
 from ops_support import Console, bonnie, by_name, refund_tool, stages, traced
 from playwright.sync_api import expect
 
-from bonnie import Subagent
+from bonnie import Approval, Subagent, owner_only, tool
 from bonnie.testing import call
 
 
@@ -42,6 +42,65 @@ def test_an_edit_in_the_console_outlasts_another_person_s_vote(desk, done, visit
     desk.as_user("bob").answer(desk.id, approved=True)
     expect(page.locator(".settled").last).to_contain_text("Approved by user:boss and user:bob")
     assert done == [500]
+
+
+def test_an_edit_outlasts_the_end_of_a_session_as_its_note_does(desk, visit):
+    page = visit(desk.url, "waiting")
+
+    def sign_in():
+        page.get_by_label("API token").fill("boss")
+        page.get_by_role("button", name="Sign in").click()
+
+    sign_in()
+    page.get_by_label("cents").fill("450")
+    page.get_by_label("Note").fill("Half")
+    page.context.clear_cookies()
+    sign_in()
+    expect(page.get_by_label("Note")).to_have_value("Half")
+    expect(page.get_by_label("cents")).to_have_value("450")
+    page.get_by_role("button", name="Approve").click()
+    expect(page.locator(".question:not(.settled) dd")).to_have_text("450")
+
+
+def test_a_field_that_nobody_touched_is_no_edit(serve, done, visit):
+    @tool(approval=Approval(editable=["text"]))
+    def write(text: str) -> str:
+        """Write."""
+        done.append(text)
+        return "written"
+
+    text = "\n</textarea>a\0b\r\nc\rd "
+    api = serve(call("write", text=text), "Done", tools=[write], console=True)
+    api.say("Write")
+    page = visit(api.url, "waiting")
+    page.get_by_role("button", name="Approve").click()
+    expect(page.locator(".settled")).to_contain_text("The call ran.")
+    assert done == [text]
+
+
+def test_an_approver_whose_right_to_read_ends_with_the_answer_sees_the_verdict(serve, done, visit):
+    tools = [refund_tool(done, approvers=["user:boss"])]
+    api = serve(
+        call("refund", cents=5),
+        "Done",
+        tools=tools,
+        console=True,
+        authenticator=by_name,
+        authorize=owner_only,
+    )
+    run_id = api.as_user("ann").say("Refund me")["run_id"]
+    page = visit(api.url, f"runs/{run_id}", extra_http_headers={"Authorization": "Bearer boss"})
+    # The next page is slow, so the run's page is refused while it is still there.
+    held = []
+    page.route(
+        "**/waiting?*",
+        lambda route: held.append(route) if route.request.is_navigation_request() else route.fallback(),
+    )
+    with page.expect_response(lambda response: response.status == 403 and bool(held)):
+        page.get_by_role("button", name="Approve").click(no_wait_after=True)
+    held.pop().continue_()
+    expect(page.locator(".settled")).to_contain_text("Approved by user:boss.")
+    expect(page.locator("main")).not_to_contain_text("Refund me")
 
 
 def test_the_trace_the_run_s_page_and_the_list_show_each_vote_and_the_edit(desk):
