@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from bonnie.store.records import CallResult, CallTimedOut, Question, Verdict, Vote, read_records
+from bonnie.store.records import CallResult, CallTimedOut, Question, Verdict, Vote, last_of, read_records
 from bonnie.store.transaction import ReadTransaction
 from bonnie.values import Json
 
@@ -41,7 +41,8 @@ class Settled:
 
 def settled(db: ReadTransaction, run_id: str, seq: int) -> Settled | None:
     """For a question that is no longer open, by the position of the record that asked it."""
-    bodies = [record.body for record in read_records(db, run_id, seq - 1, seq + _RECORDS_AHEAD)]
+    records = read_records(db, run_id, seq - 1, seq + _RECORDS_AHEAD)
+    bodies = [record.body for record in records]
     if not bodies or not isinstance(question := bodies[0], Question):
         return None
     found = Settled(question)
@@ -55,7 +56,6 @@ def settled(db: ReadTransaction, run_id: str, seq: int) -> Settled | None:
                 found.by = body.principal.name if body.by else ""
                 found.voters = [Vote.from_json(vote).principal.name for vote in body.earlier_votes]
                 found.changed_to = body.arguments
-                # A subagent's call has its result in the subagent's run.
                 if found.verdict not in ("approved", "again") or question.child or not question.tool:
                     break
                 found.outcome = "running"
@@ -69,4 +69,8 @@ def settled(db: ReadTransaction, run_id: str, seq: int) -> Settled | None:
             case Question():
                 found.outcome = ""
                 break
+    # A subagent's call has its result in the subagent's run.
+    asked = last_of(db, question.child, Question.TYPE, records[0].time) if question.child else None
+    if asked and (in_child := settled(db, question.child, asked.seq)):
+        found.outcome, found.result = in_child.outcome, in_child.result
     return found

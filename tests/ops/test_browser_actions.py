@@ -7,7 +7,7 @@ from ops_support import TOKEN, Console, refund_tool
 from playwright.sync_api import expect
 from support import until
 
-from bonnie import bearer_token, tool
+from bonnie import Subagent, bearer_token, tool
 from bonnie.testing import call, last_said
 
 SIGNED_IN = {"extra_http_headers": {"Authorization": f"Bearer {TOKEN}"}}
@@ -85,6 +85,22 @@ def test_an_approved_call_that_fails_says_so(serve, visit):
     expect(page.locator(".settled")).to_contain_text("The bank is closed.")
     page.goto(f"{api.url}/bonnie/console/runs/{run_id}")
     expect(page.locator(".note.bad")).to_contain_text("The bank is closed.")
+
+
+def test_a_subagents_approved_call_that_fails_says_so(serve, visit):
+    @tool(approval=True)
+    def refund() -> str:
+        """Return money."""
+        raise ValueError("The bank is closed.")
+
+    clerk = Subagent("clerk", instructions="Go.", tools=[refund])
+    script = call("delegate", agent="clerk", task="Refund"), call("refund"), "No luck", "Sorry"
+    api = serve(*script, tools=[clerk], console=True)
+    api.say("Refund")
+    page = visit(api.url, "waiting")
+    page.get_by_role("button", name="Approve").click()
+    expect(page.locator(".settled")).to_contain_text("The call failed.")
+    expect(page.locator(".settled")).to_contain_text("The bank is closed.")
 
 
 def test_the_slower_tab_learns_the_verdict_and_whose_it_was(slack_bot, visit):
