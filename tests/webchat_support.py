@@ -48,9 +48,8 @@ def script(prompt):
         "ask": call("ask_human", question="Which size?", options=["Small", "Large"]),
         "fail": RuntimeError("postgresql://shop:hunter22@db"),
     }
-    return steps.get(
-        said := last_said(prompt), f"re: {said}" + "".join(f" +{file.data.decode()}" for file in last.files)
-    )
+    files = "".join(f" +{file.data.decode(errors='replace')}" for file in last.files)
+    return steps.get(said := last_said(prompt), f"re: {said}{files}")
 
 
 class Hesitant(ScriptedModel):
