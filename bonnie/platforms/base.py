@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, replace
 from time import sleep, time
 from typing import Any, NamedTuple
 
-from bonnie.platforms import markup
 from bonnie.platforms.errors import CannotTell, PlatformError, Refused
 from bonnie.platforms.previews import Previews
 from bonnie.protocols import Fetched, Finding
@@ -142,6 +141,8 @@ class Platform:
 
     def render(self, markdown: str) -> str:
         """The platform's own markup, in which nothing can ping. By default, defused Markdown."""
+        from bonnie.platforms import markup  # its patterns are slow to compile, and only chats need them
+
         return markup.inert_markdown(markdown)
 
     def send(self, part: Part) -> Json:
